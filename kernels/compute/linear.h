@@ -1,0 +1,166 @@
+// Linear: norm, input quantization, matrix product, bias, activation and residual, in one operator.
+#pragma once
+#include "compute/functions.h"
+#include "compute/norm.h"
+#include "compute/products.h"
+
+namespace foretree::FORETREE_SET {
+
+constexpr size_t kTaskBytes = 20 << 10;  // of weights, at least
+constexpr size_t kPrefetchBytes = 4096;
+
+inline size_t source_row(const Linear& op, int row) { return op.picks ? op.picks[row] : row; }
+
+// One input row, normalised, multiplied by the gain and shifted.
+class InputRow {
+ public:
+  InputRow(const Linear& op, int row)
+      : row_(op.input + source_row(op, row) * op.inputs, op.inputs, op.norm, op.epsilon),
+        gain_(op.matrix.gain),
+        shift_(op.shift) {}
+  FORETREE_INLINE Lanes at(int i) const {
+    const Lanes value = row_.at(i) * load(gain_ + i);
+    return shift_ ? value + load(shift_ + i) : value;
+  }
+
+ private:
+  NormalisedRow row_;
+  const float *gain_, *shift_;
+};
+
+// The Hadamard transform spreads outliers over their group, so that int8 loses little. The weights undo it.
+template <int Count>
+void quantize_row(const InputRow& input, const Matrix& matrix, QuantizedRows to, int row, int rows, int first_group,
+                  int end_group) {
+  const int offset = matrix.bits == 4 ? 8 : kInt8Offset;
+  for (int group = first_group; group < end_group; ++group) {
+    Lanes x[Count], largest = splat(0x1p-100f);
+    FORETREE_UNROLL
+    for (int i = 0; i < Count; ++i) x[i] = input.at((group * Count + i) * kLanes);
+    hadamard(x);
+    FORETREE_UNROLL
+    for (int i = 0; i < Count; ++i) largest = max(abs(x[i]), largest);
+    const float peak = max_of(largest);
+    Lanes total = splat(0);
+    FORETREE_UNROLL
+    for (int i = 0; i < Count; ++i) {
+      const Lanes levels = clamp(x[i] * splat(127 / peak), 127) + splat(kRounder) - splat(kRounder);
+      total = total + levels;
+      int8_t* bytes = to.values + ((group * Count + i) / 2 * rows + row) * kSlice + i % 2 * kLanes;
+      FORETREE_UNROLL
+      for (int p = 0; p < kParts; ++p) narrow_bytes(bytes + p * kWidth, rounded(levels.part[p]));
+    }
+    to.groups[group * rows + row] = {peak / 127, -offset * int32_t(sum_of(total))};
+  }
+}
+
+inline void write_outputs(const Linear& op, int panel, int first_row, int rows, const PanelRow* results) {
+  for (int r = 0; r < rows; ++r) {
+    Lanes low = results[r][0], high = results[r][1];
+    if (op.bias) low = low + load(op.bias + panel * kPanel), high = high + load(op.bias + panel * kPanel + kLanes);
+    const auto write = [&](int column, Lanes value) {
+      const int count = op.outputs - column;
+      if (count <= 0) return;
+      if (op.residual)
+        value = value + load_some(op.residual + source_row(op, first_row + r) * op.outputs + column, count);
+      store_some(op.output + size_t(first_row + r) * op.outputs + column, value, count);
+    };
+    if (is_gated(op.activation)) {
+      write(panel * kLanes, (op.activation == Activation::kSwiGlu ? silu(low) : gelu(low)) * high);
+    } else {
+      if (op.activation == Activation::kGelu) low = gelu(low), high = gelu(high);
+      if (op.activation == Activation::kSoftCap) low = soft_cap(low, op.cap), high = soft_cap(high, op.cap);
+      write(panel * kPanel, low);
+      write(panel * kPanel + kLanes, high);
+    }
+  }
+}
+
+inline void skip_panel(const Linear& op, int panel) {
+  for (size_t row = 0; row < size_t(op.rows); ++row) {
+    for (int column = panel * kPanel; column < lesser((panel + 1) * kPanel, op.outputs); column += kLanes) {
+      store_some(op.output + row * op.outputs + column, splat(-kInfinity), op.outputs - column);
+    }
+  }
+}
+
+// Calls product(rows, first row, panel, results, prefetch) for every panel and every tile of rows.
+template <int MostRows, class Product>
+void for_each_tile(const Linear& op, const Pool& pool, Product product) {
+  const Matrix& matrix = op.matrix;
+  const size_t panel_bytes = size_t(matrix.inputs) * kPanel * matrix.bits / 8;
+  const Pieces tiles(op.rows, MostRows), tasks(matrix.panels, int(greater<size_t>(1, kTaskBytes / panel_bytes)));
+  for_each(pool, true, tasks.pieces, [&](int task) {
+    for (int panel = tasks.start(task); panel < tasks.start(task + 1); ++panel) {
+      if (op.wanted && !op.wanted[panel]) {
+        skip_panel(op, panel);
+        continue;
+      }
+      const uintptr_t weights = reinterpret_cast<uintptr_t>(matrix.values) + panel * panel_bytes;
+      for (int tile = 0; tile < tiles.pieces; ++tile) {
+        with_constant<MostRows>(tiles.size(tile), [&](auto rows) {
+          // A panel that is read several times stays in cache, so each reading fetches a share of the next one.
+          const int calls = matrix.bits == 32 ? 1 : prefetches_per_line(rows);
+          const bool once = tiles.pieces == 1 && (matrix.bits == 32 || int_registers(rows) * kWidth == kPanel);
+          const Prefetch ahead = {weights + (once ? kPrefetchBytes : panel_bytes + panel_bytes * tile / tiles.pieces),
+                                  uintptr_t(divide_up(64, tiles.pieces * calls))};
+          PanelRow results[rows.value] = {};
+          product(rows, tiles.start(tile), panel, results, ahead);
+          write_outputs(op, panel, tiles.start(tile), rows, results);
+        });
+      }
+    }
+  });
+}
+
+inline bool has_many_inputs(const Linear& op) { return size_t(op.rows) * op.inputs >= 12288; }
+
+template <int Bits>
+void int_linear(const Linear& op, const Pool& pool) {
+  const Matrix& matrix = op.matrix;
+  const size_t groups = matrix.inputs / matrix.group, value_bytes = size_t(op.rows) * matrix.inputs;
+  auto* values = static_cast<int8_t*>(scratch(Scratch::kShared, value_bytes + op.rows * groups * sizeof(GroupInfo)));
+  const auto tile_at = [&](size_t row) {
+    return QuantizedRows{values + row * matrix.inputs,
+                         reinterpret_cast<GroupInfo*>(values + value_bytes) + row * groups};
+  };
+  const Pieces tiles(op.rows, kIntRows);
+  // The rows of a tile share cache lines, so a lone tile is divided by groups.
+  const Pieces parts(int(groups), tiles.pieces == 1 && has_many_inputs(op) ? divide_up(int(groups), 2) : int(groups));
+  for_each(pool, has_many_inputs(op), tiles.pieces * parts.pieces, [&](int task) {
+    const int tile = task / parts.pieces, part = task % parts.pieces, first = tiles.start(tile),
+              rows = tiles.size(tile);
+    for (int row = 0; row < rows; ++row) {
+      with_group(matrix.group, [&](auto count) {
+        quantize_row<count.value>(InputRow(op, first + row), matrix, tile_at(first), row, rows, parts.start(part),
+                                  parts.start(part + 1));
+      });
+    }
+  });
+  for_each_tile<kIntRows>(op, pool, [&](auto rows, int first, int panel, PanelRow* results, Prefetch ahead) {
+    int_product<Bits, rows.value>(results, tile_at(first), matrix, panel, ahead);
+  });
+}
+
+inline void float_linear(const Linear& op, const Pool& pool) {
+  const int inputs = op.matrix.inputs;
+  const size_t stride = inputs + kLanes;  // rows a power of two apart would share cache sets
+  auto* values = static_cast<float*>(scratch(Scratch::kShared, op.rows * stride * sizeof(float)));
+  for_each(pool, has_many_inputs(op), op.rows, [&](int row) {
+    const InputRow input(op, row);
+    for (int i = 0; i < inputs; i += kLanes) store(values + row * stride + i, input.at(i));
+  });
+  for_each_tile<kFloatRows>(op, pool, [&](auto rows, int first, int panel, PanelRow* results, Prefetch ahead) {
+    const float* weights = static_cast<const float*>(op.matrix.values) + size_t(panel) * inputs * kPanel;
+    float_product<rows.value>(results, values + first * stride, stride, weights, inputs, ahead);
+  });
+}
+
+inline void linear(const Linear& op, const Pool& pool) {
+  if (op.rows == 0) return;
+  if (op.matrix.bits == 4) return int_linear<4>(op, pool);
+  if (op.matrix.bits == 8) return int_linear<8>(op, pool);
+  float_linear(op, pool);
+}
+
+}  // namespace foretree::FORETREE_SET

@@ -1,0 +1,138 @@
+// The kernels' interface. It knows nothing of ONNX Runtime, so tests can call it on any architecture.
+// Callers check shapes and indices first. layout.py describes the packed weights and the cache.
+#pragma once
+#include <cstddef>
+#include <cstdint>
+
+namespace foretree {
+
+constexpr int kPanel = 32;      // output columns that are packed together
+constexpr int kBlock = 32;      // cache slots that are stored together
+constexpr int kMaxGroup = 128;  // inputs that share a scale: 32, 64 or 128
+constexpr int kMaxHead = 512;
+constexpr int kMaxRanks = 16;
+
+struct Pool {
+  // Runs task(data, 0) to task(data, count - 1) in any order, on any threads, and waits.
+  void (*run)(const void* context, void (*task)(void*, size_t), size_t count, void* data);
+  const void* context;
+};
+
+struct Matrix {
+  int bits;  // 4, 8 or 32
+  int panels;
+  int inputs;  // padded to whole groups
+  int group;
+  const void* values;
+  const uint16_t* scales;
+  const float* gain;  // one factor for each input
+};
+
+enum class Norm { kNone, kRms, kLayer };
+enum class Activation { kNone, kSwiGlu, kGeGlu, kGelu, kSoftCap };
+
+constexpr bool is_gated(Activation activation) {
+  return activation == Activation::kSwiGlu || activation == Activation::kGeGlu;
+}
+
+struct Linear {
+  Matrix matrix;
+  const float* input;
+  int rows, inputs, outputs;
+  const int32_t* picks;  // null, or the row of input and residual behind each output row
+  Norm norm;
+  float epsilon;
+  const float* shift;  // null, or added to each input after the gain
+  const float* bias;   // null, or one for each packed column
+  Activation activation;
+  float cap;              // for kSoftCap
+  const uint8_t* wanted;  // null, or for each panel: whether to compute it, or else give minus infinity
+  const float* residual;  // null, or added to the output
+  float* output;
+};
+
+// output = residual + norm(input) * gain
+struct AddNorm {
+  const float *input, *gain, *residual;
+  const int32_t* picks;  // null, or the row of the residual behind each row
+  int rows, size;
+  Norm norm;
+  float epsilon;
+  float* output;
+};
+
+struct Embed {
+  Matrix matrix;
+  const int32_t* tokens;
+  int rows, outputs;
+  float* output;
+};
+
+struct Cache {
+  void* data;
+  bool halves;  // fp16, or else fp32
+  int blocks, heads;
+  int head_size;  // padded to a multiple of kBlock
+};
+
+struct Attention {
+  Cache cache;
+  const float* qkv;
+  int rows, heads, head_size;
+  float scale;
+  const float* rope;        // for each position, `pairs` cosines and then as many sines
+  int pairs;                // 0 for no rotation
+  const float* head_gains;  // null, or those of an RMS norm of each query, and then those for each key
+  float epsilon;
+  float cap;                                     // 0, or the bound of a soft cap on the scaled scores
+  int window;                                    // 0, or how many of the latest slots that it could see a row does see
+  const int32_t *positions, *slots, *sequences;  // for each row
+  const int32_t* lengths;                        // for each sequence: the slots that all its rows see
+  const uint8_t* mask;                           // for each row: which of the next `span` slots it sees
+  int span;
+  float* output;
+};
+
+struct Commit {
+  Cache cache;
+  const int32_t* moves;  // (sequence, from, to), carried out in order
+  int count;
+};
+
+// Ranks tokens by logit + temperature * noise; ties go to the lower id.
+struct Rank {
+  const float *logits, *noise;
+  int rows, logits_stride, noise_stride, vocabulary;
+  const int32_t* noise_rows;
+  const float* temperatures;
+  int ranks;
+  float sharpness;
+  int32_t* tokens;
+  float* chances;  // null, or the softmax of sharpness * score
+};
+
+struct Noise {
+  uint64_t seed, position;
+  int vocabulary;
+  float* output;
+};
+
+struct Kernels {
+  const char* name;
+  void (*linear)(const Linear&, const Pool&);
+  void (*add_norm)(const AddNorm&);
+  void (*embed)(const Embed&);
+  void (*attention)(const Attention&, const Pool&);
+  void (*commit)(const Commit&);
+  void (*rank)(const Rank&);
+  void (*noise)(const Noise&);
+};
+
+// The instruction sets that this CPU can run, fastest first; null past the last.
+const Kernels* supported_kernels(int index);
+
+// Memory of the calling thread, aligned to a cache line and valid until its next call for the same use.
+enum class Scratch { kShared, kTask };
+void* scratch(Scratch use, size_t bytes);
+
+}  // namespace foretree

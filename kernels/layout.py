@@ -1,0 +1,66 @@
+"""How the kernels want weights and the KV cache laid out. One layout serves every instruction set.
+
+A matrix is cut into panels of 32 output columns, each contiguous. Within a panel, four bytes hold four
+consecutive inputs of one column (eight at int4, the later four in the high nibbles), and the 32 columns
+follow one another: 64 bytes are then one operand of AVX-512 VNNI, two of AVX2 or four of NEON.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+DOMAIN = "foretree.cpu"
+PANEL = 32
+BLOCK = 32
+MAX_HEAD_SIZE = 512
+NORMS = ("none", "rms", "layer")
+ACTIVATIONS = ("none", "swiglu", "geglu", "gelu", "softcap")
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def group_size(inputs: int) -> int:
+    """How many inputs share a scale: as many as divide the row, since larger groups are faster."""
+    return next((size for size in (128, 64) if inputs % size == 0), 32)
+
+
+def column_order(sizes: list[int], gated: bool) -> NDArray[np.int64]:
+    """For each packed column, its row in the stacked matrices of these sizes; -1 is padding.
+
+    A gated pair alternates by half panels, so that each panel yields 16 finished outputs.
+    """
+
+    def padded(start: int, count: int, multiple: int) -> NDArray[np.int64]:
+        rows = np.arange(start, start + count, dtype=np.int64)
+        return np.pad(rows, (0, -count % multiple), constant_values=-1).reshape(-1, multiple)
+
+    if not gated:
+        return padded(0, sum(sizes), PANEL).ravel()
+    half = sum(sizes) // 2
+    return np.hstack([padded(0, half, PANEL // 2), padded(half, half, PANEL // 2)]).ravel()
+
+
+def pack_values(values: NDArray[Any], bits: int) -> NDArray[Any]:
+    """Pack [columns, inputs] of floats (32 bits), or of signed levels (8 or 4)."""
+    panels = len(values) // PANEL
+    if bits == 4:
+        nibbles = (values + 8).astype(np.uint8).reshape(panels, PANEL, -1, 2, 4)
+        packed = nibbles[:, :, :, 0] | nibbles[:, :, :, 1] << 4
+    elif bits == 8:
+        packed = values.astype(np.int8).reshape(panels, PANEL, -1, 4)
+    else:
+        packed = values.astype(np.float32).reshape(panels, PANEL, -1)
+    return np.ascontiguousarray(packed.swapaxes(1, 2))
+
+
+def pack_scales(scales: NDArray[Any]) -> NDArray[np.float16]:
+    """Pack [columns, groups] as [panels, groups, 32]."""
+    return np.ascontiguousarray(scales.reshape(len(scales) // PANEL, PANEL, -1).swapaxes(1, 2), np.float16)
+
+
+def cache_shape(heads: int, head_size: int) -> list[int | str]:
+    """Blocks of 32 slots come first, so a short sequence touches only the start of its memory."""
+    return ["sequences", "blocks", heads, 2, round_up(head_size, BLOCK), BLOCK]

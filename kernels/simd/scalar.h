@@ -1,0 +1,44 @@
+// The reference, for any CPU: a register is one number. simd/lanes.h lists what an instruction set provides.
+#pragma once
+#include <cstdint>
+
+namespace foretree::FORETREE_SET {
+
+constexpr int kWidth = 1;
+using Floats = float;
+using Ints = int32_t;
+using Words = uint32_t;
+
+constexpr int kFloatRows = 1;
+constexpr int kIntRows = 2;
+constexpr int int_registers(int /*rows*/) { return 4; }
+
+inline Floats fused(Floats a, Floats b, Floats c) { return __builtin_fmaf(a, b, c); }
+
+// Finite values only: neither the exporter nor the cache stores others.
+inline Floats widen_halves(const uint16_t* from) {
+  const uint32_t magnitude = *from & 0x7fffu;
+  const float value = magnitude < 0x400 ? float(magnitude) * 0x1p-24f
+                                        : __builtin_bit_cast(float, (magnitude << 13) + ((127u - 15u) << 23));
+  return *from & 0x8000u ? -value : value;
+}
+inline void narrow_halves(uint16_t* to, Floats x) {
+  const uint32_t bits = __builtin_bit_cast(uint32_t, x), magnitude = bits & 0x7fffffffu;
+  // Adding 0.5 rounds a subnormal half to its last place, 2^-24.
+  const uint32_t subnormal = __builtin_bit_cast(uint32_t, __builtin_fabsf(x) + 0.5f) & 0x7ffu;
+  const uint32_t normal = (magnitude - ((127u - 15u) << 23) + 0xfffu + (magnitude >> 13 & 1)) >> 13;
+  *to = uint16_t((bits >> 16 & 0x8000u) | (__builtin_fabsf(x) < 0x1p-14f ? subnormal : normal));
+}
+inline void narrow_bytes(int8_t* to, Ints x) { *to = int8_t(x); }
+
+constexpr bool kShortSums = false;
+constexpr int kInt8Offset = 0;
+
+inline Ints dot_int8(Ints sum, Ints weights, Ints inputs) {
+  for (int shift = 0; shift < 32; shift += 8) sum += int8_t(weights >> shift) * int8_t(inputs >> shift);
+  return sum;
+}
+inline Ints dot_int4(Ints sum, Ints weights, Ints inputs) { return dot_int8(sum, weights, inputs); }
+inline Ints widen_sums(Ints sum) { return sum; }
+
+}  // namespace foretree::FORETREE_SET
