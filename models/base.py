@@ -1,0 +1,78 @@
+"""What every family shares: the description of a pass, holders of weights, and the model's interface."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+
+class Rows(NamedTuple):
+    """One pass: a flat list of rows, of which the first `live` are not padding. A tree is data."""
+
+    tokens: Tensor  # [rows]
+    positions: Tensor  # [rows], for the rotary embedding
+    slots: Tensor  # [rows], where each row's key and value go in its sequence's cache
+    sequences: Tensor  # [rows]
+    lengths: Tensor  # [sequences], the leading slots that every row of a sequence sees
+    mask: Tensor  # [rows, span], which of the slots after those a row sees: its ancestors and itself
+    live: Tensor  # [1]
+    picks: Tensor  # [picked], the rows that want logits
+    live_picks: Tensor  # [1]
+
+
+def placeholder(*shape: int) -> nn.Parameter:
+    """A parameter that takes no memory: export streams the real one from the checkpoint."""
+    return nn.Parameter(torch.zeros(1).expand(shape), requires_grad=False)
+
+
+class Projection(nn.Module):
+    """A matrix, [outputs, inputs]; also an embedding table."""
+
+    def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
+        super().__init__()
+        self.weight = placeholder(outputs, inputs)
+        self.bias = placeholder(outputs) if bias else None
+
+
+class Norm(nn.Module):
+    """An RMS norm, whose gain is `offset` + weight; or, if `centred`, a layer norm with a bias."""
+
+    def __init__(self, size: int, epsilon: float, offset: float = 0.0, centred: bool = False) -> None:
+        super().__init__()
+        self.weight = placeholder(size)
+        self.bias = placeholder(size) if centred else None
+        self.kind = "layer" if centred else "rms"
+        self.epsilon, self.offset = epsilon, offset
+
+
+@dataclass(frozen=True)
+class Dimensions:
+    vocabulary: int
+    context: int
+    layers: int
+    heads: int
+    key_heads: int
+    head_size: int
+    window: int = 0  # of the layers that have a sliding one
+
+
+class CausalModel(nn.Module):
+    """A layer's cache is [2, sequences, key heads, capacity, head size]: keys, then values."""
+
+    dimensions: Dimensions
+
+    def forward(self, rows: Rows, caches: list[Tensor], wanted: Tensor | None = None) -> tuple[Tensor, list[Tensor]]:
+        """Logits [picked, vocabulary], and the caches with this pass's keys and values.
+
+        `wanted` marks the blocks of the vocabulary whose logits are needed.
+        """
+        raise NotImplementedError
+
+    def stored_names(self, parameter: str) -> list[str]:
+        """What checkpoints may call a parameter."""
+        return [parameter]
+
+    def is_transposed(self, parameter: str) -> bool:
+        """Whether checkpoints store this matrix as [inputs, outputs]."""
+        return False

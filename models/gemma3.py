@@ -1,0 +1,34 @@
+"""Gemma 3, text only: as Gemma 2, with norms of queries and keys, and a rotation of its own for the windows."""
+
+import dataclasses
+
+from foretree.models.gemma2 import DEFAULTS, gemma_traits
+from foretree.models.rope import rope_settings
+from foretree.models.settings import Settings
+from foretree.models.transformer import Transformer
+
+
+class Gemma3(Transformer):
+    def stored_names(self, parameter: str) -> list[str]:
+        """A checkpoint with a vision tower nests the text model, in one of two ways."""
+        return [parameter, f"language_model.{parameter}", parameter.replace("model.", "model.language_model.", 1)]
+
+
+def _rope(settings: Settings, layer_type: str, theta: float, scaling: object) -> Settings:
+    stated = Settings(settings.get("rope_parameters", dict, {})).get(layer_type, dict, {})
+    return rope_settings(Settings({"rope_theta": theta, "rope_parameters": stated, "rope_scaling": scaling}))
+
+
+def build(settings: Settings, context: int | None) -> Transformer:
+    settings = Settings(settings.get("text_config", dict, {}) or settings.values)
+    settings = settings.with_defaults(**DEFAULTS | {"max_position_embeddings": 131072, "vocab_size": 262208})
+    traits = dataclasses.replace(
+        gemma_traits(settings, settings.size("sliding_window_pattern", 6)),
+        head_norms=True,
+        score_cap=0.0,  # transformers reads the setting, and never applies it
+        rope=_rope(
+            settings, "full_attention", settings.positive("rope_theta", 1e6), settings.values.get("rope_scaling")
+        ),
+        sliding_rope=_rope(settings, "sliding_attention", settings.positive("rope_local_base_freq", 1e4), None),
+    )
+    return Gemma3(settings, context, traits)

@@ -1,0 +1,75 @@
+"""GPT-2 and DistilGPT-2: layer norms, learned positions, and matrices stored transposed."""
+
+from torch import Tensor, nn
+
+from foretree.models.base import CausalModel, Dimensions, Norm, Projection, Rows
+from foretree.models.operators import add_norm, attention, embed, linear
+from foretree.models.settings import Settings, UnsupportedModelError
+
+
+class Layer(nn.Module):
+    def __init__(self, settings: Settings, sizes: Dimensions, epsilon: float, index: int) -> None:
+        super().__init__()
+        hidden = settings.size("n_embd")
+        inner = settings.size("n_inner", 4 * hidden)
+        self.sizes = sizes
+        self.scale = sizes.head_size**-0.5 if settings.get("scale_attn_weights", bool, True) else 1.0
+        if settings.get("scale_attn_by_inverse_layer_idx", bool, False):
+            self.scale /= index + 1
+        self.ln_1, self.ln_2 = (Norm(hidden, epsilon, centred=True) for _ in range(2))
+        self.c_attn, self.c_out = Projection(hidden, 3 * hidden, True), Projection(hidden, hidden, True)
+        self.c_fc, self.c_down = Projection(hidden, inner, True), Projection(inner, hidden, True)
+
+    def forward(self, x: Tensor, cache: Tensor, rows: Rows, last: bool) -> tuple[Tensor, Tensor]:
+        qkv = linear(x, self.c_attn, live=rows.live, norm=self.ln_1)
+        attended, cache = attention(qkv, cache, None, rows, self.sizes, scale=self.scale)
+        picks, live = (rows.picks, rows.live_picks) if last else (None, rows.live)
+        x = linear(attended, self.c_out, live=live, picks=picks, residual=x)
+        inner = linear(x, self.c_fc, live=live, norm=self.ln_2, activation="gelu")
+        return linear(inner, self.c_down, live=live, residual=x), cache
+
+
+STORED = {".c_attn.": ".attn.c_attn.", ".c_out.": ".attn.c_proj.", ".c_fc.": ".mlp.c_fc.", ".c_down.": ".mlp.c_proj."}
+
+
+class Gpt2(CausalModel):
+    def __init__(self, settings: Settings, context: int | None) -> None:
+        super().__init__()
+        settings.require("activation_function", "gelu_new", "gelu_pytorch_tanh", "gelu_fast")
+        settings.require("add_cross_attention", False)
+        hidden, heads = settings.size("n_embd"), settings.size("n_head", most=1024)
+        if hidden % heads or hidden // heads > 512:
+            raise UnsupportedModelError(f"n_head ({heads}) must divide n_embd ({hidden}), into at most 512")
+        self.dimensions = sizes = Dimensions(
+            vocabulary=settings.size("vocab_size"),
+            context=settings.context(context, "n_positions"),
+            layers=settings.size("n_layer", most=1024),
+            heads=heads,
+            key_heads=heads,
+            head_size=hidden // heads,
+        )
+        epsilon = settings.positive("layer_norm_epsilon", 1e-5)
+        self.wte, self.wpe = Projection(hidden, sizes.vocabulary), Projection(hidden, settings.size("n_positions"))
+        self.h = nn.ModuleList(Layer(settings, sizes, epsilon, index) for index in range(sizes.layers))
+        self.ln_f = Norm(hidden, epsilon, centred=True)
+        self.lm_head = None if settings.get("tie_word_embeddings", bool, True) else Projection(hidden, sizes.vocabulary)
+
+    def forward(self, rows: Rows, caches: list[Tensor], wanted: Tensor | None = None) -> tuple[Tensor, list[Tensor]]:
+        places = embed(self.wpe, rows.positions, rows.live, exact=True)
+        x, updated = add_norm(places, embed(self.wte, rows.tokens, rows.live), rows.live), []
+        for layer, cache in zip(self.h, caches, strict=True):
+            x, cache = layer(x, cache, rows, last=layer is self.h[-1])
+            updated.append(cache)
+        return linear(x, self.lm_head or self.wte, live=rows.live_picks, norm=self.ln_f, wanted=wanted), updated
+
+    def stored_names(self, parameter: str) -> list[str]:
+        for ours, stored in STORED.items():
+            parameter = parameter.replace(ours, stored)
+        return [f"transformer.{parameter}", parameter]
+
+    def is_transposed(self, parameter: str) -> bool:
+        return ".c_" in parameter and parameter.endswith(".weight")
+
+
+def build(settings: Settings, context: int | None) -> Gpt2:
+    return Gpt2(settings.with_defaults(n_positions=1024), context)

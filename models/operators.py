@@ -1,0 +1,157 @@
+"""The operators that models are written in. A trace records each as one node; otherwise torch computes it."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from foretree.models.base import Dimensions, Norm, Projection, Rows
+
+DOMAIN = "foretree"
+
+
+def node(
+    name: str,
+    inputs: Sequence[Tensor | None],
+    outputs: Sequence[tuple[torch.dtype, Sequence[int]]],
+    **attributes: float | str,
+) -> Sequence[Tensor]:
+    """Record one of our operators in the trace."""
+    dtypes, shapes = zip(*outputs, strict=True)
+    return torch.onnx.ops.symbolic_multi_out(
+        f"{DOMAIN}::{name}", inputs, dict(attributes), dtypes=dtypes, shapes=shapes, version=1
+    )
+
+
+def embed(table: Projection, indices: Tensor, live: Tensor, scale: float = 1.0, exact: bool = False) -> Tensor:
+    """An `exact` table is never quantized."""
+    if torch.onnx.is_in_onnx_export():
+        shape = indices.shape[0], table.weight.shape[1]
+        return node("Embed", [indices, live, table.weight], [(torch.float32, shape)], scale=scale, exact=int(exact))[0]
+    return functional.embedding(indices, table.weight) * scale
+
+
+def _norm_attributes(norm: Norm | None) -> dict[str, float | str]:
+    if norm is None:
+        return {"norm": "none", "epsilon": 0.0, "offset": 0.0}
+    return {"norm": norm.kind, "epsilon": norm.epsilon, "offset": norm.offset}
+
+
+def _normalised(x: Tensor, norm: Norm | None) -> Tensor:
+    if norm is None:
+        return x
+    if norm.bias is not None:
+        return functional.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.epsilon)
+    return functional.rms_norm(x, x.shape[-1:], norm.weight + norm.offset, norm.epsilon)
+
+
+def add_norm(
+    residual: Tensor, x: Tensor, live: Tensor, norm: Norm | None = None, picks: Tensor | None = None
+) -> Tensor:
+    """The picked rows of the residual, plus norm(x)."""
+    if torch.onnx.is_in_onnx_export():
+        inputs = [x, residual, live, picks, norm.weight if norm else None]
+        return node("AddNorm", inputs, [(torch.float32, x.shape)], **_norm_attributes(norm))[0]
+    return (residual if picks is None else residual[picks]) + _normalised(x, norm)
+
+
+def linear(
+    x: Tensor,
+    *parts: Projection,
+    live: Tensor,
+    picks: Tensor | None = None,
+    norm: Norm | None = None,
+    activation: str = "none",
+    cap: float = 0.0,
+    residual: Tensor | None = None,
+    wanted: Tensor | None = None,
+) -> Tensor:
+    """residual + activation(norm(x) times the parts, side by side), for the picked rows of x and residual.
+
+    "swiglu" and "geglu" gate the second half of the columns by the first; "gelu" is the tanh form.
+    A `cap` stands for the activation cap * tanh(y / cap). A back end may skip the columns that are not `wanted`.
+    """
+    activation = "softcap" if cap else activation
+    if torch.onnx.is_in_onnx_export():
+        outputs = sum(part.weight.shape[0] for part in parts) // (2 if activation.endswith("glu") else 1)
+        weights = [part.weight for part in parts] + [part.bias for part in parts if part.bias is not None]
+        return node(
+            "Linear",
+            [x, live, picks, residual, wanted, norm.weight if norm else None, norm.bias if norm else None, *weights],
+            [(torch.float32, ((x if picks is None else picks).shape[0], outputs))],
+            parts=len(parts),
+            activation=activation,
+            cap=cap,
+            **_norm_attributes(norm),
+        )[0]
+    picked = slice(None) if picks is None else picks
+    x = _normalised(x[picked], norm)
+    y = torch.cat([functional.linear(x, part.weight, part.bias) for part in parts], dim=1)
+    if activation.endswith("glu"):
+        gate, up = y.chunk(2, dim=1)
+        y = (functional.silu(gate) if activation == "swiglu" else functional.gelu(gate, approximate="tanh")) * up
+    elif activation == "gelu":
+        y = functional.gelu(y, approximate="tanh")
+    elif cap:
+        y = cap * torch.tanh(y / cap)
+    return y if residual is None else residual[picked] + y
+
+
+def attention(
+    qkv: Tensor,
+    cache: Tensor,
+    rope: Tensor | None,
+    rows: Rows,
+    sizes: Dimensions,
+    *,
+    scale: float,
+    window: int = 0,
+    cap: float = 0.0,
+    norms: tuple[Norm, Norm] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Normalise queries and keys, rotate them by `rope` [positions, 2, pairs], store keys and values, and attend.
+
+    A row sees what the mask allows; with a `window`, only that many of the latest. `cap` is a soft cap on scores.
+    """
+    heads, key_heads, size = sizes.heads, sizes.key_heads, sizes.head_size
+    if torch.onnx.is_in_onnx_export():
+        placement = [rows.positions, rows.slots, rows.sequences, rows.lengths, rows.mask, rows.live]
+        output, cache = node(
+            "Attention",
+            [qkv, cache, rope, *placement, *(norm.weight for norm in norms or [])],
+            [(torch.float32, (qkv.shape[0], heads * size)), (cache.dtype, cache.shape)],
+            heads=heads,
+            head_size=size,
+            scale=scale,
+            window=window,
+            cap=cap,
+            epsilon=norms[0].epsilon if norms else 0.0,
+            offset=norms[0].offset if norms else 0.0,
+        )
+        return output, cache
+    queries, keys, values = qkv.unflatten(1, (-1, size)).split([heads, key_heads, key_heads], dim=1)
+    if norms:
+        queries, keys = _normalised(queries, norms[0]), _normalised(keys, norms[1])
+    if rope is not None:
+        queries, keys = _rotated(queries, rope[rows.positions]), _rotated(keys, rope[rows.positions])
+    cache[0, rows.sequences, :, rows.slots] = keys.to(cache.dtype)
+    cache[1, rows.sequences, :, rows.slots] = values.to(cache.dtype)
+    output = torch.empty_like(queries)
+    for sequence in rows.sequences.unique():
+        own, length = rows.sequences == sequence, int(rows.lengths[sequence])
+        mask = functional.pad(rows.mask[own], (length, 0), value=True)
+        if window:
+            mask &= mask.flip(1).cumsum(1).flip(1) <= window
+        keys, values = cache[:, sequence, :, : mask.shape[1]].float().repeat_interleave(heads // key_heads, dim=1)
+        scores = queries[own].transpose(0, 1) @ keys.transpose(1, 2) * scale
+        if cap:
+            scores = cap * torch.tanh(scores / cap)
+        output[own] = (scores.masked_fill_(~mask, -torch.inf).softmax(2) @ values).transpose(0, 1)
+    return output.flatten(1), cache
+
+
+def _rotated(heads: Tensor, angles: Tensor) -> Tensor:
+    (cos, sin), pairs = angles[:, :, None].unbind(1), angles.shape[2]
+    x, y, still = heads.split([pairs, pairs, heads.shape[2] - 2 * pairs], dim=2)
+    return torch.cat([x * cos - y * sin, y * cos + x * sin, still], dim=2)

@@ -1,0 +1,156 @@
+"""The decoder that most families share, with Llama's tensor names. A family states how it differs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from foretree.models.base import CausalModel, Dimensions, Norm, Projection, Rows
+from foretree.models.operators import add_norm, attention, embed, linear
+from foretree.models.rope import rope_settings, rope_table
+from foretree.models.settings import Settings, UnsupportedModelError
+
+
+@dataclass(frozen=True)
+class Traits:
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    fused: bool = False  # qkv_proj and gate_up_proj
+    activation: str = "swiglu"
+    head_norms: bool = False  # of queries and keys
+    output_norms: bool = False  # of what attention and the MLP add to the residual stream
+    norm_offset: float = 0.0
+    embedding_scale: float = 1.0
+    score_scale: float | None = None
+    score_cap: float = 0.0
+    logit_cap: float = 0.0
+    sliding: Sequence[bool] = ()  # by layer
+    unrotated: Sequence[bool] = ()  # by layer
+    partial_rotation: bool = False  # whether the family heeds partial_rotary_factor
+    rope: Settings | None = None
+    sliding_rope: Settings | None = None
+
+
+class Attention(nn.Module):
+    def __init__(self, hidden: int, sizes: Dimensions, traits: Traits, epsilon: float) -> None:
+        super().__init__()
+        queries, keys = sizes.heads * sizes.head_size, sizes.key_heads * sizes.head_size
+        widths = (
+            {"qkv_proj": queries + 2 * keys} if traits.fused else {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+        )
+        self.inputs = list(widths)
+        for name, width in widths.items():
+            self.add_module(name, Projection(hidden, width, traits.qkv_bias))
+        self.o_proj = Projection(queries, hidden, traits.output_bias)
+        if traits.head_norms:
+            self.q_norm, self.k_norm = (Norm(sizes.head_size, epsilon, traits.norm_offset) for _ in range(2))
+
+
+class Mlp(nn.Module):
+    def __init__(self, hidden: int, inner: int, traits: Traits) -> None:
+        super().__init__()
+        widths = {"gate_up_proj": 2 * inner} if traits.fused else {"gate_proj": inner, "up_proj": inner}
+        self.inputs = list(widths)
+        for name, width in widths.items():
+            self.add_module(name, Projection(hidden, width, traits.mlp_bias))
+        self.down_proj = Projection(inner, hidden, traits.mlp_bias)
+
+
+def _inputs_of(block: Attention | Mlp) -> list[Projection]:
+    return [getattr(block, name) for name in block.inputs]
+
+
+class Layer(nn.Module):
+    def __init__(self, settings: Settings, sizes: Dimensions, traits: Traits, index: int) -> None:
+        super().__init__()
+        hidden, epsilon = settings.size("hidden_size"), settings.positive("rms_norm_eps", 1e-6)
+        self.sizes, self.traits = sizes, traits
+        self.sliding = bool(traits.sliding and traits.sliding[index])
+        self.rotated = not (traits.unrotated and traits.unrotated[index])
+        self.input_layernorm = Norm(hidden, epsilon, traits.norm_offset)
+        self.self_attn = Attention(hidden, sizes, traits, epsilon)
+        self.post_attention_layernorm = Norm(hidden, epsilon, traits.norm_offset)
+        self.mlp = Mlp(hidden, settings.size("intermediate_size"), traits)
+        if traits.output_norms:
+            self.pre_feedforward_layernorm = Norm(hidden, epsilon, traits.norm_offset)
+            self.post_feedforward_layernorm = Norm(hidden, epsilon, traits.norm_offset)
+
+    def forward(self, x: Tensor, cache: Tensor, rope: Tensor, rows: Rows, last: bool) -> tuple[Tensor, Tensor]:
+        heads, mlp, traits = self.self_attn, self.mlp, self.traits
+        attended, cache = attention(
+            linear(x, *_inputs_of(heads), live=rows.live, norm=self.input_layernorm),
+            cache,
+            rope if self.rotated else None,
+            rows,
+            self.sizes,
+            scale=traits.score_scale or self.sizes.head_size**-0.5,
+            window=self.sizes.window if self.sliding else 0,
+            cap=traits.score_cap,
+            norms=(heads.q_norm, heads.k_norm) if traits.head_norms else None,
+        )
+        # Past the last attention, only the rows that want logits matter.
+        picks, live = (rows.picks, rows.live_picks) if last else (None, rows.live)
+        if not traits.output_norms:
+            x = linear(attended, heads.o_proj, live=live, picks=picks, residual=x)
+            inner = linear(
+                x, *_inputs_of(mlp), live=live, norm=self.post_attention_layernorm, activation=traits.activation
+            )
+            return linear(inner, mlp.down_proj, live=live, residual=x), cache
+        x = add_norm(
+            x, linear(attended, heads.o_proj, live=live, picks=picks), live, self.post_attention_layernorm, picks
+        )
+        inner = linear(
+            x, *_inputs_of(mlp), live=live, norm=self.pre_feedforward_layernorm, activation=traits.activation
+        )
+        return add_norm(x, linear(inner, mlp.down_proj, live=live), live, self.post_feedforward_layernorm), cache
+
+
+class Body(nn.Module):
+    def __init__(self, settings: Settings, sizes: Dimensions, traits: Traits) -> None:
+        super().__init__()
+        hidden = settings.size("hidden_size")
+        self.embed_tokens = Projection(hidden, sizes.vocabulary)
+        self.layers = nn.ModuleList(Layer(settings, sizes, traits, index) for index in range(sizes.layers))
+        self.norm = Norm(hidden, settings.positive("rms_norm_eps", 1e-6), traits.norm_offset)
+
+
+class Transformer(CausalModel):
+    def __init__(self, settings: Settings, context: int | None, traits: Traits) -> None:
+        super().__init__()
+        if traits.activation == "swiglu":
+            settings.require("hidden_act", "silu", "swish")
+        hidden, heads = settings.size("hidden_size"), settings.size("num_attention_heads", most=1024)
+        context = settings.context(context)
+        window = settings.size("sliding_window") if any(traits.sliding) else 0
+        self.traits = traits
+        self.dimensions = sizes = Dimensions(
+            vocabulary=settings.size("vocab_size"),
+            context=context,
+            layers=settings.size("num_hidden_layers", most=1024),
+            heads=heads,
+            key_heads=settings.size("num_key_value_heads", heads),
+            head_size=settings.size("head_dim", hidden // heads, most=512),
+            window=window if window < context else 0,
+        )
+        if heads % sizes.key_heads:
+            raise UnsupportedModelError(f"num_key_value_heads ({sizes.key_heads}) must divide the heads ({heads})")
+        self.model = Body(settings, sizes, traits)
+        tied = settings.get("tie_word_embeddings", bool, False)
+        self.lm_head = None if tied else Projection(hidden, sizes.vocabulary)
+        rope = traits.rope or rope_settings(settings)
+        if not traits.partial_rotation:
+            rope.require("partial_rotary_factor", 1)
+        self.rope = nn.Buffer(rope_table(rope, sizes.head_size, context))
+        if traits.sliding_rope:
+            self.sliding_rope = nn.Buffer(rope_table(traits.sliding_rope, sizes.head_size, context))
+
+    def forward(self, rows: Rows, caches: list[Tensor], wanted: Tensor | None = None) -> tuple[Tensor, list[Tensor]]:
+        body, traits, updated = self.model, self.traits, []
+        x = embed(body.embed_tokens, rows.tokens, rows.live, traits.embedding_scale)
+        for layer, cache in zip(body.layers, caches, strict=True):
+            rope = self.sliding_rope if layer.sliding and traits.sliding_rope else self.rope
+            x, cache = layer(x, cache, rope, rows, last=layer is body.layers[-1])
+            updated.append(cache)
+        head = self.lm_head or body.embed_tokens
+        return linear(x, head, live=rows.live_picks, norm=body.norm, cap=traits.logit_cap, wanted=wanted), updated
