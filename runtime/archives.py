@@ -1,0 +1,83 @@
+"""Files of arrays with a versioned header: NumPy's .npz, with no pickle. docs/bundle.md lists each kind."""
+
+import json
+import os
+import tempfile
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from foretree.runtime.errors import ForetreeError
+
+FORMATS = {"drafter state": 1, "prefix cache": 1, "vocabulary bridge": 1}
+HEADER = "header.json"
+
+Arrays = Mapping[str, NDArray[Any]]
+
+
+def write_archive(path: Path, kind: str, owner: str, arrays: Iterable[tuple[str, NDArray[Any]]]) -> None:
+    """Whole or not at all. `owner` identifies what the arrays are valid for."""
+    try:
+        if path.exists() and not (path.is_file() and (not path.stat().st_size or _kind_of(path) == kind)):
+            raise ForetreeError(f"{path} exists and is no {kind}: choose another file")
+        descriptor, partial = tempfile.mkstemp(".partial", dir=path.parent)
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                with zipfile.ZipFile(file, "w") as archive:
+                    header = {"kind": kind, "format": FORMATS[kind], "owner": owner}
+                    archive.writestr(zipfile.ZipInfo(HEADER), json.dumps(header))
+                    for name, array in arrays:
+                        with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                            np.save(member, array, allow_pickle=False)
+                file.flush()
+                os.fsync(descriptor)
+            Path(partial).replace(path)
+        finally:
+            Path(partial).unlink(missing_ok=True)
+    except OSError as error:
+        raise ForetreeError(f"cannot write the {kind} {path}: {error.strerror or error}") from error
+
+
+@contextmanager
+def read_archive(path: Path, kind: str, owner: str) -> Iterator[Arrays]:
+    """The arrays are read as they are asked for. Whatever fails in the block counts as damage to the file."""
+    try:
+        with path.open("rb") as file:
+            if (found := _kind_of(path)) != kind:
+                raise ForetreeError(f"{path} is no {kind}" + (f", but a {found}" if found else ", or is cut short"))
+            with np.load(file, allow_pickle=False) as arrays:
+                header = json.loads(arrays[HEADER])
+                if header["format"] > FORMATS[kind]:
+                    raise ForetreeError(f"the {kind} {path} is newer than this release: upgrade foretree")
+                if header["owner"] != owner:
+                    raise ForetreeError(f"the {kind} {path} was saved from another model or back end")
+                yield arrays
+    except ForetreeError:
+        raise
+    except OSError as error:
+        raise ForetreeError(f"cannot read the {kind} {path}: {error.strerror or error}") from error
+    except Exception as error:  # zipfile and NumPy raise many kinds
+        raise ForetreeError(f"the {kind} {path} is damaged: {error}") from error
+
+
+def checked(array: NDArray[Any], dtype: type, *shape: int | None, below: int | None = None) -> NDArray[Any]:
+    """An axis of None may have any size."""
+    if array.dtype != dtype or any(size not in (None, found) for size, found in zip(shape, array.shape, strict=True)):
+        raise ValueError("an array has the wrong type or shape")
+    if below is not None and array.size and not (array.min() >= 0 and array.max() < below):
+        raise ValueError("an array holds numbers out of range")
+    return array
+
+
+def _kind_of(path: Path) -> str | None:
+    try:
+        with zipfile.ZipFile(path) as archive, archive.open(HEADER) as header:
+            kind = json.loads(header.read(4096))["kind"]
+        return kind if kind in FORMATS else None
+    except Exception:
+        return None

@@ -1,0 +1,73 @@
+"""The interface of a drafter. docs/drafters.md shows how to write one."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from foretree.runtime.archives import Arrays
+from foretree.runtime.sequence import Sequence
+from foretree.runtime.tree import Node
+
+Guesses = list[tuple[int, float]]
+
+
+class Drafter(ABC):
+    """Only `guess` is required. One thread at a time calls these methods."""
+
+    needs_top = False  # whether `observe` reads Node.top
+    trust = 1.0  # its first weight against other drafters, until their records tell
+
+    @property
+    def name(self) -> str:
+        """What the policy learns about a drafter is kept under this name."""
+        return type(self).__name__
+
+    @abstractmethod
+    def guess(self, nodes: list[Node]) -> list[Guesses]:
+        """For each node, the tokens that may follow it, each with its estimated chance; or none.
+
+        This is one step. The nodes may belong to several sequences, and may have been guessed by
+        other drafters; within a round, a node's parent has always been asked about before it.
+        """
+
+    def logits(self, nodes: list[Node]) -> list[NDArray[np.float32] | None]:
+        """In place of `guess` under a `verify` rule: logits over the target's vocabulary to draw from, or None."""
+        raise NotImplementedError
+
+    def probes(self, root: Node) -> list[list[int]]:
+        """Paths from the root that the target should run, however unlikely, for `observe` to read."""
+        return []
+
+    def observe(self, root: Node, emitted: list[int]) -> None:  # noqa: B027
+        """After a round that it took part in: the whole tree, and the tokens that followed its root."""
+
+    def finish(self, sequence: Sequence) -> None:  # noqa: B027
+        """After a request's last token."""
+
+    def step_seconds(self, nodes: list[Node]) -> float | None:
+        """What `guess` would cost. With None, the policy times its calls."""
+        return None
+
+    def lag_seconds(self, sequence: Sequence) -> float:
+        """What catching up with the sequence would cost. While this is not 0, it is not asked to guess."""
+        return 0.0
+
+    def catch_up(self, sequence: Sequence) -> None:
+        """Works off some of the lag."""
+        raise NotImplementedError("a drafter that reports a lag must implement catch_up")
+
+    def reset(self) -> None:  # noqa: B027
+        """Forgets what earlier requests left behind."""
+
+
+class LearningDrafter(Drafter):
+    """One whose knowledge can be saved."""
+
+    @abstractmethod
+    def state(self) -> dict[str, NDArray[Any]]: ...
+
+    @abstractmethod
+    def restore(self, state: Arrays) -> None:
+        """Follows a `reset`. Raises ValueError or KeyError if the arrays are not its own."""

@@ -1,0 +1,132 @@
+"""The interface of an engine, and the buffers that graphs share."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from foretree.runtime.bundle import Bundle
+from foretree.runtime.errors import ForetreeError
+from foretree.runtime.manifest import LOWERINGS, UPDATED, Tensor
+
+
+class Rates(NamedTuple):
+    """A first guess at a device's speed, which the timing of real passes soon replaces."""
+
+    bytes: float  # a second
+    products: float  # of quantized weights, a second
+    float_products: float
+    layer_seconds: float
+
+
+class Buffer(ABC):
+    """Zeroed memory at a fixed address, usable once its engine has started. A narrower width uses its leading rows."""
+
+    host: NDArray[Any]  # where the host writes inputs and reads outputs; only for a `shared` buffer
+    address: int  # for the graphs
+    on_host: ClassVar[bool]  # if so, `host` is the buffer itself, shared or not
+
+    def __init__(self, shape: list[int], dtype: str, shared: bool) -> None:
+        self.shape, self.dtype, self.shared = shape, dtype, shared
+        self.host_dtype = np.dtype("uint16" if dtype == "bfloat16" else dtype)
+        self.size = math.prod(shape) * self.host_dtype.itemsize
+
+    @abstractmethod
+    def fetch(self, row: int) -> NDArray[Any]:
+        """One row of a matrix, valid until the next run or the next use of this buffer."""
+
+    @abstractmethod
+    def store(self, row: int, values: NDArray[Any]) -> None: ...
+
+    @abstractmethod
+    def read(self, offset: int, into: NDArray[np.uint8]) -> None: ...
+
+    @abstractmethod
+    def write(self, offset: int, data: NDArray[np.uint8]) -> None: ...
+
+
+class Port(NamedTuple):
+    buffer: Buffer
+    shape: list[int]
+
+
+@dataclass(eq=False)
+class Binding:
+    """A graph, frozen at one size of each axis. Call it to run it."""
+
+    graph: str
+    sizes: Mapping[str, int]
+    inputs: dict[str, Port]
+    outputs: dict[str, Port]
+    run: Callable[[], object] | None = None
+
+    def __call__(self) -> None:
+        assert self.run is not None
+        try:
+            self.run()
+        except Exception as error:  # the libraries' exceptions share no base class
+            raise ForetreeError(f"the graph {self.graph} failed to run: {error}") from error
+
+
+class Engine(ABC):
+    """Used in this order: `allocate` and `bind` everything, `start`, call the bindings, `close`."""
+
+    name: ClassVar[str]
+    rates: ClassVar[Rates]
+
+    def __init__(self, bundle: Bundle) -> None:
+        self.bundle = bundle
+        self.portable = LOWERINGS[self.name] == "portable"
+        self.lowering = bundle.manifest.lowerings[LOWERINGS[self.name]]
+        self.graphs = self.lowering.graphs
+        self.bindings: list[Binding] = []
+
+    @abstractmethod
+    def allocate(self, shape: list[int], dtype: str, shared: bool) -> Buffer: ...
+
+    def bind(self, graph: str, sizes: Mapping[str, int], buffers: Mapping[str, Buffer]) -> Binding:
+        def port(name: str, tensor: Tensor) -> Port:
+            buffer, shape = buffers[buffer_name(name)], shape_of(tensor, sizes)
+            if buffer.dtype != tensor.dtype or math.prod(shape) > math.prod(buffer.shape):
+                raise self.bundle.damaged(f"its graphs disagree about {name}")
+            return Port(buffer, shape)
+
+        inputs, outputs = (
+            {name: port(name, tensor) for name, tensor in tensors.items()}
+            for tensors in (self.graphs[graph].inputs, self.graphs[graph].outputs)
+        )
+        self.bindings.append(Binding(graph, sizes, inputs, outputs))
+        return self.bindings[-1]
+
+    @abstractmethod
+    def start(self) -> None:
+        """Makes every binding runnable."""
+
+    def close(self) -> None:
+        for binding in self.bindings:
+            binding.run = None
+        self.bindings.clear()
+
+
+def shape_of(tensor: Tensor, sizes: Mapping[str, int]) -> list[int]:
+    return [sizes[axis] if isinstance(axis, str) else axis for axis in tensor.shape]
+
+
+def buffer_name(port: str) -> str:
+    return port.removesuffix(UPDATED)
+
+
+def allocate_for(
+    engine: Engine, graph: str, sizes: Mapping[str, int], given: Mapping[str, Buffer] | None = None
+) -> dict[str, Buffer]:
+    """A buffer for each input and output of a graph, beyond those given."""
+    buffers = dict(given or {})
+    for port, tensor in (engine.graphs[graph].inputs | engine.graphs[graph].outputs).items():
+        if (name := buffer_name(port)) not in buffers:
+            stays_on_device = name == "logits" or name.startswith("cache.")
+            buffers[name] = engine.allocate(shape_of(tensor, sizes), tensor.dtype, not stays_on_device)
+    return buffers

@@ -1,0 +1,88 @@
+"""Turns drafters' own estimates into chances of acceptance, and learns from each round how.
+
+For each set of drafters that spoke at a node there is a small softmax regression over their guesses and "none
+of these". So agreement and contradiction get the weight that they earn, and so does the noise of a position.
+"""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from foretree.runtime.noise import Noise
+from foretree.runtime.tree import Node
+
+LEAST_DOUBT = 0.005  # so that a child always ranks below its parent
+SUPPORT = 1.2  # starting log-odds for being offered by a drafter
+MEMORY = 0.997
+BIAS, NOISE, FIRST_DRAFTER = 0, 1, 2  # then, for each drafter, its log-odds and whether it offers the token
+
+
+class _Regression:
+    def __init__(self, trusts: list[float]) -> None:
+        # A draft model's estimates already hold the noise.
+        self.weights = [-SUPPORT - 0.3 * (len(trusts) - 1), 0.6 if max(trusts) <= 1 else 0.1]
+        for trust in trusts:
+            self.weights += [math.sqrt(trust / sum(trusts)), SUPPORT]
+        self._firmness = np.diag([1.0, 20.0, *[20.0, 1.5] * len(trusts)])
+        self._evidence = np.zeros_like(self._firmness)
+
+    def learn(self, features: np.ndarray, outcome: np.ndarray) -> None:
+        """One Newton step. `features` has a row for each guess, and `outcome` marks the right one, if any."""
+        odds = np.exp(np.minimum(features @ self.weights, 30))
+        chances = odds / (odds.sum() + 1)
+        mean = chances @ features
+        self._evidence *= MEMORY
+        self._evidence += (features.T * chances) @ features - mean[:, None] * mean
+        step = np.linalg.solve(self._firmness + self._evidence, outcome @ features - mean)
+        self.weights = (self.weights + step.clip(-1, 1)).tolist()
+
+
+class Calibration:
+    def __init__(self, noise: Noise, trusts: Mapping[str, float]) -> None:
+        self._noise, self._trusts = noise, trusts
+        self._regressions: dict[tuple[object, ...], _Regression] = {}
+
+    def rate_children(self, node: Node) -> None:
+        names = sorted(node.log_odds)
+        weights = self._regression(node, names).weights
+        scores: dict[int, float] = {}
+        for at, name in enumerate(names):
+            slope, support = weights[FIRST_DRAFTER + 2 * at], weights[FIRST_DRAFTER + 2 * at + 1]
+            for token, log_odds in node.log_odds[name].items():
+                scores[token] = scores.get(token, weights[BIAS]) + slope * log_odds + support
+        if (noise := self._noise_after(node, names)) is not None:
+            for token in scores:
+                scores[token] += weights[NOISE] * noise.item(token)
+        odds = [math.exp(score if score < 30 else 30) for score in scores.values()]
+        total = sum(odds)
+        node.doubt = max(LEAST_DOUBT, 1 / (1 + total))
+        scale = (1 - node.doubt) / total if total else 0.0
+        for token, own in zip(scores, odds, strict=True):
+            node.children[token].chance = own * scale
+        node.update_reach()
+
+    def learn(self, node: Node, next_token: int) -> None:
+        if not (names := sorted(node.log_odds)):
+            return
+        noise = self._noise_after(node, names)
+        rows: dict[int, list[float]] = {}
+        for at, name in enumerate(names):
+            for token, log_odds in node.log_odds[name].items():
+                if token not in rows:
+                    rows[token] = [1.0, 0.0 if noise is None else noise.item(token)] + [0.0] * (2 * len(names))
+                rows[token][FIRST_DRAFTER + 2 * at : FIRST_DRAFTER + 2 * at + 2] = log_odds, 1.0
+        outcome = np.array([float(token == next_token) for token in rows])
+        self._regression(node, names).learn(np.array(list(rows.values())), outcome)
+
+    def _noise_after(self, node: Node, names: list[str]) -> np.ndarray | None:
+        """None where it could only upset the order of a draft model's guesses, which already hold it."""
+        if not node.sequence.options.temperature or names in (["model"], ["trimmed"]):
+            return None
+        return self._noise.at(node.sequence, node.position + 1)
+
+    def _regression(self, node: Node, names: list[str]) -> _Regression:
+        key = (node.sequence.options.temperature > 0, *names)
+        if (regression := self._regressions.get(key)) is None:
+            regression = self._regressions[key] = _Regression([self._trusts[name] for name in names])
+        return regression

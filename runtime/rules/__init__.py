@@ -1,0 +1,1 @@
+"""Verification rules for sampled trees. They keep the distribution of the text, but not a seed's text."""
