@@ -1,0 +1,75 @@
+"""Measures how large each input of each matrix is, on a short built-in text, so that the quantizer can favour it."""
+
+from collections.abc import Callable, Sequence
+from importlib import resources
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from foretree.export.checkpoint import Checkpoint
+from foretree.models.base import CausalModel, Rows
+
+MAX_TOKENS = 1024
+CHUNK = 2048  # matrix rows that are widened to fp32 at a time
+
+
+def calibrate(
+    model: CausalModel, checkpoint: Checkpoint, tokenizer: Tokenizer, advance: Callable[[int], object]
+) -> tuple[dict[str, Tensor], float]:
+    """For each matrix, by name, the mean square of each input; and the largest value that a norm is given.
+
+    `advance` is told of the parameters read.
+    """
+    sizes = model.dimensions
+    text = resources.files("foretree.export").joinpath("calibration.txt").read_text("utf-8")
+    tokens = [token for token in tokenizer.encode(text).ids if token < sizes.vocabulary] or [0]
+    count = min(len(tokens), MAX_TOKENS, sizes.context)
+    steps, live = torch.arange(count), torch.tensor([count])
+    causal = torch.ones(count, count, dtype=torch.bool).tril()
+    rows = Rows(torch.tensor(tokens[:count]), steps, steps, steps * 0, live * 0, causal, live, steps, live)
+    cache = torch.zeros(2, 1, sizes.key_heads, count, sizes.head_size)  # each layer overwrites all of it
+    run = _StreamedWeights(model, checkpoint, advance)
+    with torch.inference_mode(), run:
+        model(rows, [cache] * sizes.layers)
+    return run.energies, run.peak
+
+
+class _StreamedWeights(TorchFunctionMode):
+    """Replaces each placeholder by the checkpoint's tensor for as long as one call needs it."""
+
+    def __init__(self, model: CausalModel, checkpoint: Checkpoint, advance: Callable[[int], object]) -> None:
+        super().__init__()
+        self.energies: dict[str, Tensor] = {}
+        self.peak = 0.0
+        self._names = {id(parameter): name for name, parameter in model.named_parameters()}
+        self._checkpoint = checkpoint
+        self._advance = advance
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if function is functional.embedding:
+            return self._load(args[1])[args[0]].float()
+        if function in (functional.rms_norm, functional.layer_norm):
+            self.peak = max(self.peak, float(args[0].abs().max()))
+        if function is functional.linear:
+            x, weight, bias = args[0], self._load(args[1]), self._widened(args[2])
+            self.energies[self._names[id(args[1])]] = x.square().mean(0)
+            self._advance(weight.numel())
+            product = torch.empty(len(x), len(weight))
+            for start in range(0, len(weight), CHUNK):
+                product[:, start : start + CHUNK] = x @ weight[start : start + CHUNK].float().T
+            return product if bias is None else product.add_(bias)
+        return function(
+            *map(self._widened, args), **{key: self._widened(value) for key, value in (kwargs or {}).items()}
+        )
+
+    def _load(self, placeholder: Tensor) -> Tensor:
+        return self._checkpoint.tensor(self._names[id(placeholder)])
+
+    def _widened(self, value: Any) -> Any:
+        return self._load(value).float() if id(value) in self._names else value

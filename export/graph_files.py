@@ -1,0 +1,73 @@
+"""Saves a lowered graph, and describes it for the manifest."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import onnx
+from onnx import helper
+
+from foretree.export.trace import OPSET
+from foretree.export.weights import WeightFile, type_name
+from foretree.graphs.signature import MAX_PICKS, SPAN, WIDTHS
+from foretree.runtime.manifest import Graph, Tensor, Weights, portable_capacity
+
+IR_VERSION = 11
+
+
+def make_model(
+    nodes: list[onnx.NodeProto],
+    inputs: list[onnx.ValueInfoProto],
+    outputs: list[onnx.ValueInfoProto],
+    initializers: Iterable[onnx.TensorProto],
+) -> onnx.ModelProto:
+    for node in nodes:
+        node.ClearField("metadata_props")  # stack traces, with the exporting machine's paths
+    graph = helper.make_graph(nodes, "foretree", inputs, outputs, list(initializers))
+    domains = sorted({node.domain for node in nodes} - {""})
+    opsets = [helper.make_opsetid("", OPSET), *(helper.make_opsetid(domain, 1) for domain in domains)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="foretree")
+
+
+def shape_of(port: onnx.ValueInfoProto) -> list[int | str]:
+    return [axis.dim_param or axis.dim_value for axis in port.type.tensor_type.shape.dim]
+
+
+def save_graph(bundle: Path, model: onnx.ModelProto, weights: WeightFile, portable: bool, context: int) -> Graph:
+    """The graph goes beside its weights. A portable one is also frozen at each width, for one sequence."""
+
+    def save(version: onnx.ModelProto, suffix: str) -> str:
+        (path := weights.path.with_suffix(suffix)).write_bytes(version.SerializeToString())
+        return path.relative_to(bundle).as_posix()
+
+    axes = {axis for port in model.graph.input for axis in shape_of(port)}
+    widths = (
+        WIDTHS if "rows" in axes else [width for width in WIDTHS if width <= MAX_PICKS] if "picked" in axes else [1]
+    )
+    sizes = {"sequences": 1, "capacity": portable_capacity(context, SPAN), "noise_rows": MAX_PICKS}
+    stored = Weights(file=weights.path.relative_to(bundle).as_posix(), tensors={} if portable else weights.listing())
+    return Graph(
+        file=save(model, ".onnx"),
+        inputs=_describe(model.graph.input),
+        outputs=_describe(model.graph.output),
+        weights=stored if weights.initializers else None,
+        frozen={
+            width: save(_frozen(model, sizes | {"rows": width, "picked": min(width, MAX_PICKS)}), f".{width}.onnx")
+            for width in (widths if portable else [])
+        },
+    )
+
+
+def _frozen(model: onnx.ModelProto, sizes: Mapping[str, int]) -> onnx.ModelProto:
+    frozen = onnx.ModelProto()
+    frozen.CopyFrom(model)
+    for port in [*frozen.graph.input, *frozen.graph.output]:
+        for axis in port.type.tensor_type.shape.dim:
+            axis.dim_value = axis.dim_value or sizes[axis.dim_param]
+    return frozen
+
+
+def _describe(ports: Iterable[onnx.ValueInfoProto]) -> dict[str, Tensor]:
+    return {
+        port.name: Tensor.model_validate({"dtype": type_name(port.type.tensor_type.elem_type), "shape": shape_of(port)})
+        for port in ports
+    }
