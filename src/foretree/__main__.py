@@ -1,0 +1,5 @@
+import sys
+
+from foretree.cli import main
+
+sys.exit(main())

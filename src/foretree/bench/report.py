@@ -1,0 +1,91 @@
+"""One self-contained HTML page about a race. It has no script, and every text in it is escaped."""
+
+import statistics
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from foretree.bench.laps import Branch, Contestant, Lap, time_passes
+from foretree.runtime.model import Model
+
+WIDTHS = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32]
+HUES = [145, 32, 215, 300, 0, 60, 180, 260, 95, 335]
+
+
+def render_report(
+    model: Model, facts: dict[str, Any], rows: list[dict[str, Any]], laps: list[Lap], shown: Contestant
+) -> str:
+    passages = [_passage(model, lap) for lap in laps if lap.contestant == shown]
+    rounds = [one for passage in passages for one in passage["rounds"] if one["tree"]]
+    drafters = dict.fromkeys(["model", "suffix", "ngram", *(name for one in rounds for name in _drafters(one["tree"]))])
+    used = {name for one in rounds for name in _drafters(one["tree"])}
+    environment = jinja2.Environment(
+        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    return environment.from_string(Path(__file__).with_name("report.html").read_text("utf-8")).render(
+        facts=facts,
+        rows=[row | {"title": Contestant(row["drafter"], row["verify"]).title} for row in rows],
+        shown=shown.title,
+        passages=passages,
+        example=max(rounds, key=lambda one: _interest(one["tree"]), default=None),
+        hues={name: HUES[at % len(HUES)] for at, name in enumerate(drafters) if name in used},
+        spell=lambda token: model._tokenizer.decode([token]).replace("\n", "↵").replace(" ", "·"),
+        **_cost_curves(model),
+    )
+
+
+def _drafters(tree: Branch) -> list[str]:
+    return [name for child in tree.children for name in [child.drafter, *_drafters(child)] if name]
+
+
+def _interest(tree: Branch) -> tuple[int, int]:
+    """A tree to show has several drafters and some forks, and fits the page."""
+
+    def leaves(branch: Branch) -> int:
+        return sum(map(leaves, branch.children)) or 1
+
+    def run(branch: Branch) -> int:
+        return branch.accepted + sum(map(run, branch.children))
+
+    names = _drafters(tree)
+    return len(names) <= 9, len(set(names)) + min(leaves(tree), 3) + min(run(tree), 5)
+
+
+def _passage(model: Model, lap: Lap) -> dict[str, Any]:
+    """The text by round, each piece with the drafter that guessed it."""
+    prompt = lap.case.prompt
+    stream = model._tokenizer.stream(model.tokenize(prompt) if isinstance(prompt, str) else [], ())
+
+    def piece(token: int, drafter: str) -> tuple[str, str]:
+        stream.add(token)
+        return stream.take(), drafter
+
+    rounds: list[dict[str, Any]] = [{"tree": None, "pieces": [piece(token, "") for token in lap.result.tokens[:1]]}]
+    for tree, emitted in lap.rounds:
+        pieces, branch = [], tree
+        for token in emitted[:-1]:
+            branch = next(child for child in branch.children if child.token == token)
+            pieces.append(piece(token, branch.drafter))
+        rounds.append({"tree": tree, "pieces": pieces + [piece(token, "") for token in emitted[-1:]]})
+    return {
+        "task": lap.case.task,
+        "prompt": prompt if isinstance(prompt, str) else str(prompt[-1].get("content")),
+        "rounds": rounds,
+    }
+
+
+def _cost_curves(model: Model) -> dict[str, Any]:
+    with model._scheduler.exclusive() as loop:
+        context = min(decoder.context for decoder in loop.decoders.values())
+        cached = min(256, context // 2)
+        widths = [width for width in WIDTHS if cached + width <= context]
+        curves = {
+            role: [
+                (rows, 1000 * statistics.median(times))
+                for rows, times in time_passes(decoder, cached, widths, 5).items()
+            ]
+            for role, decoder in loop.decoders.items()
+        }
+        loop.reset()
+    return {"cached": cached, "curves": curves, "tallest": max(ms for curve in curves.values() for _, ms in curve)}

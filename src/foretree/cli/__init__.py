@@ -1,0 +1,56 @@
+"""The `foretree` command."""
+
+import argparse
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+from typing import NoReturn
+
+from foretree.cli import bench, chat, export, generate, inspect, serve
+from foretree.runtime.errors import ForetreeError
+
+COMMANDS = {"export": export, "generate": generate, "chat": chat, "bench": bench, "inspect": inspect, "serve": serve}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see `{self.prog} --help`)\n")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _Parser(
+        prog="foretree", description="Export a language model once, then decode faster with the same text."
+    )
+    parser.add_argument("--version", action="version", version=f"foretree {metadata.version('foretree')}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in COMMANDS.items():
+        module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    args = parser.parse_args(arguments)
+
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    for number in signal.SIGTERM, signal.SIGHUP:
+        if signal.getsignal(number) == signal.SIG_DFL:  # nohup has asked for it to be ignored
+            signal.signal(number, signal.default_int_handler)  # so that a half-written bundle is removed
+    try:
+        COMMANDS[args.command].run(args)
+    except KeyboardInterrupt:
+        return _fail("interrupted", 130)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the final flush complains again
+        return 141
+    except (ForetreeError, OSError) as error:
+        return _fail(str(error), 1)
+    except MemoryError:
+        return _fail("out of memory", 1)
+    return 0
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"foretree: {message}", file=sys.stderr)
+    return status

@@ -1,0 +1,98 @@
+"""The flags that mirror the options of `generate`, and printing an answer."""
+
+import argparse
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from foretree.runtime.options import MAX_GRAMMAR
+from foretree.runtime.results import Chunk
+from foretree.runtime.rules.verification import RULES
+from foretree.runtime.text.reading import read_text
+
+NUMBERS = {
+    "max_tokens": (int, "the most new tokens"),
+    "temperature": (float, "0 is greedy (default: the checkpoint's, or 0)"),
+    "seed": (int, "the same seed gives the same text"),
+    "top_k": (int, "sample among the k likeliest tokens"),
+    "top_p": (float, "sample among the likeliest tokens that reach this share"),
+    "min_p": (float, "drop tokens below this share of the likeliest"),
+    "repetition_penalty": (float, "above 1 discourages tokens of the prompt and the output"),
+    "frequency_penalty": (float, "subtracted for each time that a token has been output"),
+    "presence_penalty": (float, "subtracted once a token has been output"),
+}
+
+
+def add_option_arguments(parser: argparse.ArgumentParser) -> None:
+    group = add_sampling_arguments(parser)
+    group.add_argument("--drafter", default="auto", metavar="NAME,NAME", help="auto (default), off, or drafters' names")
+    group.add_argument("--verify", metavar="RULE", help=f"keyed (default), {', '.join(RULES)}")
+    group.add_argument("--stats", action="store_true", help="report speed on standard error")
+    group.add_argument("--save-drafter-state", type=Path, metavar="FILE", help="keep what the drafters have learned")
+
+
+def add_sampling_arguments(parser: argparse.ArgumentParser) -> "argparse._ArgumentGroup":
+    group = parser.add_argument_group("generation")
+    for name, (kind, explanation) in NUMBERS.items():
+        group.add_argument(
+            "--" + name.replace("_", "-"), type=kind, metavar="N" if kind is int else "X", help=explanation
+        )
+    group.add_argument("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
+    group.add_argument("--stop-token-ids", type=_integers, metavar="ID,ID", help="further end tokens")
+    group.add_argument("--ignore-eos", action="store_true", help="go on past the model's end tokens")
+    group.add_argument("--logit-bias", type=_bias, action="append", metavar="ID=X", help="may be repeated")
+    group.add_argument("--json-schema", type=Path, metavar="FILE", help="write only JSON that fits this schema")
+    group.add_argument("--regex", metavar="PATTERN", help="write only text that matches")
+    group.add_argument("--grammar", type=Path, metavar="FILE", help="write only what this Lark or GBNF grammar allows")
+    group.add_argument("--tree", type=_integers, metavar="N,N", help="a fixed tree: children of each node, by depth")
+    return group
+
+
+def options_of(args: argparse.Namespace) -> dict[str, Any]:
+    return sampling_of(args) | {"drafter": args.drafter.split(","), "verify": args.verify}
+
+
+def sampling_of(args: argparse.Namespace) -> dict[str, Any]:
+    options = {
+        name: getattr(args, name) for name in [*NUMBERS, "stop", "stop_token_ids", "ignore_eos", "regex", "tree"]
+    }
+    options |= {
+        name: read_text(path, 4 * MAX_GRAMMAR) for name in ("json_schema", "grammar") if (path := getattr(args, name))
+    }
+    return options | {"logit_bias": dict(args.logit_bias or [])}
+
+
+def print_answer(chunks: Iterable[Chunk], show_stats: bool) -> str:
+    """Prints text as it comes, and returns it."""
+    received = []
+    try:
+        for chunk in chunks:
+            print(chunk.text, end="", flush=True)
+            received.append(chunk)
+    finally:
+        if received:
+            print(flush=True)
+    if show_stats:
+        stats, count = received[-1].stats, sum(len(chunk.tokens) for chunk in received)
+        report = f"{stats.prompt_tokens} prompt tokens in {stats.first_token_seconds:.2f} s; {count} tokens"
+        if stats.rounds > 1:
+            rate = (count - 1) / (stats.seconds - stats.first_token_seconds)
+            report += f" at {rate:.1f} a second, {(count - 1) / (stats.rounds - 1):.2f} a round"
+        print(f"[{report}]", file=sys.stderr)
+    return "".join(chunk.text for chunk in received)
+
+
+def _integers(text: str) -> list[int]:
+    try:
+        return [int(part) for part in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected whole numbers with commas between, not {text!r}") from None
+
+
+def _bias(text: str) -> tuple[int, float]:
+    token, _, bias = text.partition("=")
+    try:
+        return int(token), float(bias)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected a token id, = and a number, not {text!r}") from None

@@ -1,0 +1,113 @@
+"""Race a bundle's drafters and rules against its plain decoding."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from foretree.bench.laps import PLAIN, Contestant, race, summarise
+from foretree.bench.prompts import BUILT_IN, read_cases, spread
+from foretree.bench.report import render_report
+from foretree.cli.answering import add_sampling_arguments, sampling_of
+from foretree.cli.loading import add_model_arguments, load_model
+from foretree.cli.tables import print_table
+from foretree.runtime.checks import whole_number
+from foretree.runtime.engines.cores import default_threads
+from foretree.runtime.errors import ForetreeError
+from foretree.runtime.model import Model
+from foretree.runtime.rules.verification import RULES
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument(
+        "--prompts", type=Path, default=BUILT_IN, metavar="FILE", help="a prompt a line, as text or JSON"
+    )
+    parser.add_argument("--limit", type=int, metavar="N", help="at most this many prompts, spread over the tasks")
+    parser.add_argument("--raw", action="store_true", help="continue each text, with no chat template")
+    parser.add_argument(
+        "--drafter", action="append", metavar="NAME,NAME", help="a contestant; may be repeated (default: each)"
+    )
+    parser.add_argument(
+        "--verify", action="append", metavar="RULE", help="may be repeated (default: each, when sampling)"
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    parser.add_argument("--report", type=Path, metavar="FILE", help="also write an HTML page")
+    add_sampling_arguments(parser)
+    parser.set_defaults(max_tokens=64, seed=1)
+
+
+def run(args: argparse.Namespace) -> None:
+    cases = spread(read_cases(args.prompts), None if args.limit is None else whole_number("--limit", args.limit, 1))
+    whole_number("--max-tokens", args.max_tokens, 2)
+    if args.report and (args.report.is_dir() or not args.report.parent.is_dir()):
+        raise ForetreeError(f"cannot write the report to {args.report}: name a file in a folder that exists")
+    with load_model(args) as model:
+        manifest, options = model._manifest, sampling_of(args)
+        if manifest.text.chat_template and not args.raw:
+            cases = [case._replace(prompt=_as_chat(case.prompt)) for case in cases]
+        temperature = manifest.text.defaults.get("temperature", 0) if args.temperature is None else args.temperature
+        contestants, laps = _contestants(model, args, sampling=temperature > 0), []
+        shown = contestants[:2][-1]
+        for lap in race(
+            model, contestants, cases, options, lambda contestant: bool(args.report) and contestant == shown
+        ):
+            laps.append(lap)
+            if sys.stderr.isatty():
+                done, total = len(laps), len(contestants) * len(cases)
+                print(f"\r{done}/{total} runs" if done < total else "\r\033[K", end="", file=sys.stderr)
+        facts = {
+            "target": manifest.target.source,
+            "draft": manifest.draft and manifest.draft.source,
+            "quant": manifest.quant,
+            "backend": model.backend,
+            "threads": args.threads or default_threads(),
+            "temperature": temperature,
+            "max_tokens": args.max_tokens,
+            "prompts": len(cases),
+        }
+        rows = summarise(laps)
+        print(json.dumps(facts | {"results": rows}, indent=1)) if args.json else _print_rows(rows)
+        if args.report:
+            args.report.write_text(render_report(model, facts, rows, laps, shown), "utf-8", "replace")
+
+
+def _as_chat(prompt: str | list[Any]) -> list[Any]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+def _contestants(model: Model, args: argparse.Namespace, sampling: bool) -> list[Contestant]:
+    assert model._roster
+    if args.verify:
+        named = [Contestant(drafter, rule) for drafter in args.drafter or ["auto"] for rule in args.verify]
+    elif args.drafter:
+        named = list(map(Contestant, args.drafter))
+    else:
+        # Phrases come from the draft model's trees.
+        named = [
+            Contestant("model,phrases" if name == "phrases" else name) for name in ["auto", *model._roster.drafters]
+        ]
+        named += [Contestant("auto", rule) for rule in RULES if sampling and not args.tree]
+    return list(dict.fromkeys([PLAIN, *named]))
+
+
+def _print_rows(rows: list[dict[str, Any]]) -> None:
+    columns = {
+        "tokens/s": ("tokens_per_second", "{:.1f}"),
+        "speed-up": ("speedup", "{:.2f}x"),
+        "with prefill": ("request_speedup", "{:.2f}x"),
+        "tokens/round": ("tokens_per_round", "{:.2f}"),
+        "first token": ("first_token_seconds", "{:.2f} s"),
+    }
+    lines = [
+        [
+            Contestant(row["drafter"], row["verify"]).title,
+            *("-" if row[key] is None else layout.format(row[key]) for key, layout in columns.values()),
+            f"{row['same_text']}/{row['prompts']}",
+        ]
+        for row in rows
+    ]
+    print_table([["drafter", *columns, "same text"], *lines])
+    if any(row["verify"] != "keyed" for row in rows):
+        print("A verify rule keeps the distribution of sampled text, but not a seed's text.")

@@ -1,0 +1,32 @@
+"""Turn a checkpoint into a bundle."""
+
+import argparse
+import sys
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a hub name or a checkpoint's folder")
+    parser.add_argument("-o", "--output", required=True, metavar="BUNDLE", help="the folder to write")
+    parser.add_argument("--draft", metavar="MODEL", help="a smaller model, best with the same tokenizer")
+    parser.add_argument("--quant", default="int4", choices=["int4", "int8", "none"], help="default: int4")
+    parser.add_argument("--context", type=int, metavar="N", help="default: what the model declares, up to 8192")
+    parser.add_argument(
+        "--backend", action="append", metavar="NAME", help="cpu (default), cuda, tensorrt or onnx; may be repeated"
+    )
+    parser.add_argument("--precision", choices=["fp16", "bf16", "fp32"], help="for all but cpu (default: fp16)")
+    parser.add_argument(
+        "--warm", type=int, metavar="N", help="tokens to write for the drafters' tables (default: up to 16384)"
+    )
+    parser.add_argument("--quiet", action="store_true", help="show no progress")
+
+
+def run(args: argparse.Namespace) -> None:
+    from foretree.export import export
+
+    settings = {name: getattr(args, name) for name in ("draft", "quant", "context", "precision", "warm")}
+    bundle = export(
+        args.model, args.output, backend=",".join(args.backend or ["cpu"]), progress=not args.quiet, **settings
+    )
+    if not args.quiet:
+        size = sum(path.stat().st_size for path in bundle.rglob("*") if path.is_file())
+        print(f"Wrote {bundle} ({size / 1e6:,.0f} MB)", file=sys.stderr)

@@ -1,0 +1,69 @@
+"""Serve a model over OpenAI's HTTP interface."""
+
+import argparse
+import os
+import socket
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from foretree.cli.loading import add_model_arguments, load_model
+from foretree.runtime.checks import whole_number
+from foretree.runtime.errors import ForetreeError
+
+GRACE_SECONDS = 5
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1, this machine only")
+    parser.add_argument("--port", type=int, default=8000, help="default: 8000; 0 takes any free one")
+    parser.add_argument("--name", help="the model's name in requests (default: the bundle's folder)")
+    parser.add_argument("--api-key", metavar="KEY", help="require it as a bearer token (default: $FORETREE_API_KEY)")
+    parser.add_argument("--max-sequences", type=int, default=4, metavar="N", help="that share a pass (default: 4)")
+    parser.add_argument("--max-queue", type=int, default=64, metavar="N", help="sequences that may wait (default: 64)")
+    parser.add_argument("--max-body", type=int, default=4 << 20, metavar="BYTES", help="of a request (default: 4 MiB)")
+
+
+def run(args: argparse.Namespace) -> None:
+    try:
+        import uvicorn
+
+        from foretree.server.app import Settings, create_app
+    except ModuleNotFoundError as error:
+        raise ForetreeError(
+            f"serving needs {error.name}: install foretree with its serve extra, as in `pip install '.[serve]'`"
+        ) from error
+
+    key = os.environ.get("FORETREE_API_KEY") if args.api_key is None else args.api_key
+    if key == "":
+        raise ForetreeError("the API key is empty")
+    settings = Settings(
+        name=args.name or Path(args.bundle).resolve().name,
+        api_key=key,
+        capacity=args.max_sequences + whole_number("--max-queue", args.max_queue, 0, 4096),
+        max_body=whole_number("--max-body", args.max_body, 1),
+    )
+    with (
+        _listen(args.host, whole_number("--port", args.port, 0, 65535)) as listener,
+        load_model(args, args.max_sequences) as model,
+    ):
+        with model._scheduler.exclusive() as loop:
+            loop.warm_up()
+        host, port = listener.getsockname()[:2]
+        config = uvicorn.Config(
+            create_app(model, settings), log_level="warning", timeout_graceful_shutdown=GRACE_SECONDS
+        )
+        print(f"Serving {settings.name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1", file=sys.stderr)
+        with suppress(KeyboardInterrupt):  # uvicorn raises the signal again once it has shut down
+            uvicorn.Server(config).run([listener])
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    """Before the model loads, so that a taken port is reported at once."""
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, TypeError) as error:
+        raise ForetreeError(f"cannot listen on {host}:{port}: {error}") from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    return listener

@@ -1,0 +1,1 @@
+"""`foretree serve`: OpenAI's HTTP interface. Needs the extra `serve`."""

@@ -1,0 +1,116 @@
+"""The routes."""
+
+import functools
+import secrets
+import time
+from dataclasses import dataclass
+from typing import TypeVar
+
+import prometheus_client
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from foretree.runtime.errors import brief
+from foretree.runtime.model import Model
+from foretree.server.choices import chat_choices, completion_choices, prompts_of
+from foretree.server.errors import ApiError, json_response
+from foretree.server.exchange import Admission, Exchange
+from foretree.server.metrics import Metrics
+from foretree.server.replies import ChatReply, CompletionReply
+from foretree.server.requests import ChatRequest, CompletionRequest, Generation, parse
+from foretree.server.tools import ToolDialect
+
+T = TypeVar("T", bound=Generation)
+
+
+@dataclass(frozen=True)
+class Settings:
+    name: str
+    api_key: str | None
+    capacity: int  # sequences, running and waiting
+    max_body: int
+
+
+def create_app(model: Model, settings: Settings) -> FastAPI:
+    metrics, dialect, spell = Metrics(), ToolDialect(model), model._tokenizer.spelling
+    admission = Admission(settings.capacity, metrics)
+    card = {"id": settings.name, "object": "model", "created": int(time.time()), "owned_by": "foretree"}
+
+    async def authorise(request: Request) -> None:
+        scheme, _, key = request.headers.get("authorization", "").partition(" ")
+        if settings.api_key and not (
+            scheme.lower() == "bearer" and secrets.compare_digest(key.encode("latin-1"), settings.api_key.encode())
+        ):
+            raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
+
+    def require_model(name: str | None) -> None:
+        if name not in (None, settings.name, model._manifest.target.source):
+            raise ApiError(
+                404, f"there is no model {brief(name)}; this server has {settings.name!r}", "model", "model_not_found"
+            )
+
+    async def read(kind: type[T], request: Request) -> T:
+        try:
+            body = parse(kind, await _limited_body(request, settings.max_body))
+            require_model(body.model)
+        except ApiError as error:
+            metrics.requests.labels(error.status).inc()
+            raise
+        return body
+
+    app, guarded = FastAPI(openapi_url=None), APIRouter(dependencies=[Depends(authorise)])
+
+    @guarded.post("/v1/chat/completions")
+    async def chat(request: Request) -> Response:
+        body = await read(ChatRequest, request)
+        reply = ChatReply(settings.name, spell, body.top_logprobs or 0)
+        return Exchange(body, body.n, functools.partial(chat_choices, model, dialect, body), reply, admission)
+
+    @guarded.post("/v1/completions")
+    async def complete(request: Request) -> Response:
+        body = await read(CompletionRequest, request)
+        reply, count = CompletionReply(settings.name, spell, body.logprobs or 0), body.n * len(prompts_of(body))
+        return Exchange(body, count, functools.partial(completion_choices, model, body), reply, admission)
+
+    @guarded.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": [card]})
+
+    @guarded.get("/v1/models/{name:path}")
+    async def one_model(name: str) -> Response:
+        require_model(name)
+        return json_response(card)
+
+    @guarded.get("/metrics")
+    async def report() -> Response:
+        return Response(
+            prometheus_client.generate_latest(metrics.registry), media_type=prometheus_client.CONTENT_TYPE_LATEST
+        )
+
+    @app.get("/health")
+    async def health() -> Response:
+        return json_response({"status": "ok"})
+
+    app.include_router(guarded)
+    for kind in ApiError, HTTPException, Exception:
+        app.add_exception_handler(kind, _error_response)
+    return app
+
+
+async def _error_response(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = ApiError(error.status_code, f"{error.detail}: {request.method} {brief(request.url.path)}")
+    return (error if isinstance(error, ApiError) else ApiError(500, "the server failed; its log says why")).response()
+
+
+async def _limited_body(request: Request, most: int) -> bytes:
+    body = bytearray()
+    try:
+        async for part in request.stream():
+            body += part
+            if len(body) > most:
+                raise ApiError(413, f"the body is larger than the limit of {most} bytes")
+    except ClientDisconnect as error:
+        raise ApiError(499, "the client left") from error
+    return bytes(body)
