@@ -1,0 +1,87 @@
+"""Checks, with no GPU, that onnxruntime-gpu has a CUDA kernel for every node of each family and of further bundles.
+
+    PYTHONPATH=tests cuda_placement.py FOLDER_WITH_ONNXRUNTIME_GPU BUNDLE...
+
+ONNX Runtime's own partitioner decides, with its fallback to the CPU turned off. Its provider needs NVIDIA's
+libraries to load, so this links empty ones: nothing is computed, and this is not a run on a GPU.
+"""
+
+import ctypes
+import itertools
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx
+
+# What opening a session needs to get an answer from. Everything else only reports success.
+BODIES = {
+    "cudaMalloc": "(void** p, size_t n) { *p = malloc(n); return 0; }",
+    "cudaMallocHost": "(void** p, size_t n) { *p = malloc(n); return 0; }",
+    "cudaGetDeviceCount": "(int* count) { *count = 1; return 0; }",
+    "cudaGetDevice": "(int* device) { *device = 0; return 0; }",
+    "cudaMemGetInfo": "(size_t* left, size_t* all) { *left = *all = 8ul << 30; return 0; }",
+    "cudaGetDeviceProperties": "(int* p) { memset(p, 0, 1000); p[90] = 8; return 0; }",  # compute capability 8.0
+}
+
+
+def load_empty_libraries(provider: Path, work: Path) -> None:
+    symbols = subprocess.check_output(["nm", "-D", "--undefined-only", provider], text=True)
+    headers = subprocess.check_output(["objdump", "-p", provider], text=True)
+    libraries: dict[str, list[str]] = {name: [] for name in re.findall(r"NEEDED +(libcu\S+)", headers)}
+    for name, library in re.findall(r" U (_*cu\w+)(?:@(\S+))?", symbols):
+        libraries.setdefault(library or "libcuda.so.1", []).append(name)
+    for library, names in libraries.items():
+        functions = "".join(f"int {name}{BODIES.get(name, '() { return 0; }')}\n" for name in names)
+        (work / "empty.c").write_text(f"#include <stdlib.h>\n#include <string.h>\n{functions}")
+        (work / "versions").write_text(f"{library} {{ global: *; }};")
+        linking = f"-Wl,-soname,{library},--version-script,versions"
+        subprocess.run(["cc", "-shared", "-fPIC", "empty.c", linking, "-o", library], check=True, cwd=work)
+        ctypes.CDLL(str(work / library), ctypes.RTLD_GLOBAL)
+
+
+def tiny_bundles(work: Path) -> Iterator[Path]:
+    import transformers
+
+    import support
+    from foretree.export import export
+
+    transformers.logging.disable_progress_bar()
+    forms = itertools.cycle([("int4", "fp16"), ("int8", "fp16"), ("none", "bf16"), ("none", "fp32")])
+    for family, (quant, precision) in zip(["gemma2", "gpt2", *support.FAMILIES], forms, strict=False):
+        checkpoint = support.save(support.tiny_model(family=family, **support.FAMILIES[family]), work / family)
+        settings = {"draft": checkpoint if family == "qwen2" else None, "quant": quant, "precision": precision}
+        yield export(checkpoint, work / f"{family}-{quant}-{precision}", backend="cuda", progress=False, **settings)
+
+
+def main() -> None:
+    package, *bundles = map(Path, sys.argv[1:])
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    sys.path.insert(0, str(package))
+    with tempfile.TemporaryDirectory() as folder:
+        work = Path(folder)
+        load_empty_libraries(package / "onnxruntime/capi/libonnxruntime_providers_cuda.so", work)
+        from foretree.runtime.engines.cuda import open_session, strict_options
+
+        for bundle in [*bundles, *tiny_bundles(work)]:
+            manifest, kinds = json.loads((bundle / "manifest.json").read_text()), Counter[str]()
+            for graph in manifest["lowerings"]["portable"]["graphs"].values():
+                options = strict_options()
+                options.optimized_model_filepath = str(work / "placed.onnx")
+                open_session(bundle / graph["file"], options, stream=1)
+                kinds.update(
+                    node.op_type for node in onnx.load(work / "placed.onnx", load_external_data=False).graph.node
+                )
+            print(f"{bundle.name}: all on CUDA:", ", ".join(sorted(kinds)))
+            if kinds["DequantizeLinear"] or bool(kinds["MatMulNBits"]) != (manifest["quant"] != "none"):
+                sys.exit("some weights would be dequantized in every pass")
+
+
+if __name__ == "__main__":
+    main()

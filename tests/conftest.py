@@ -1,0 +1,123 @@
+import os
+import sys
+from pathlib import Path
+
+os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# Under `python -m pytest`, transformers would take our folder kernels/ for the package of that name.
+sys.path[:] = [path for path in sys.path if not Path(path, "kernels", "layout.py").exists()]
+
+import functools
+import io
+import shutil
+
+import pytest
+import transformers
+
+import foretree
+import support
+from foretree.cli import main
+from foretree.export import export
+
+transformers.logging.disable_progress_bar()
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda name: tmp_path / "cache" / name)
+
+
+@pytest.fixture(scope="session")
+def reference():
+    return support.tiny_model()
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory, reference):
+    return support.save(reference, tmp_path_factory.mktemp("checkpoint"))
+
+
+@pytest.fixture
+def own_checkpoint(tmp_path, checkpoint):
+    return shutil.copytree(checkpoint, tmp_path / "checkpoint")
+
+
+@pytest.fixture(scope="session")
+def draft_checkpoint(tmp_path_factory, reference):
+    return support.save(support.blurred(reference), tmp_path_factory.mktemp("draft"))
+
+
+@pytest.fixture(scope="session")
+def bundles(tmp_path_factory, checkpoint, draft_checkpoint):
+    """Exports the tiny pair at a quantization, once."""
+    folder = tmp_path_factory.mktemp("bundles")
+
+    def bundle(quant, backend="cpu", precision=None):
+        if not (path := folder / f"{quant}-{backend}-{precision}").exists():
+            settings = {"quant": quant, "backend": backend, "precision": precision}
+            export(checkpoint, path, draft=draft_checkpoint, progress=False, **settings)
+        return path
+
+    return bundle
+
+
+@pytest.fixture
+def backend(request, monkeypatch, tmp_path_factory, private_cache):
+    """Our kernels, unless the test is marked with one of support's lists of back ends."""
+    name = getattr(request, "param", "cpu")
+    if name in ("cuda", "tensorrt"):
+        if lack := support.lack_of(name):
+            pytest.skip(lack)
+        monkeypatch.setattr("platformdirs.user_cache_path", lambda _: tmp_path_factory.getbasetemp() / "engines")
+    monkeypatch.setattr(support.Logprobs, "tolerance", 0 if name == "cpu" else support.MARGINS["fp32"])
+    return name
+
+
+@pytest.fixture
+def bundle(bundles, backend):
+    return bundles("int4") if backend == "cpu" else bundles("none", backend, "fp32")
+
+
+@pytest.fixture
+def own_bundle(tmp_path, bundle):
+    return shutil.copytree(bundle, tmp_path / "bundle")
+
+
+@pytest.fixture
+def model(bundle, backend):
+    with foretree.load(bundle, threads=2, backend=backend) as loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="session")
+def smollm_portable(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("smollm")
+    return export("HuggingFaceTB/SmolLM2-135M-Instruct", folder, backend="onnx", context=256, warm=0, progress=False)
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+
+    def run(*arguments, stdin=b""):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        try:
+            status = main(list(map(str, arguments)))
+        except SystemExit as ending:
+            status = ending.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def families(tmp_path_factory):
+    """A family's tiny checkpoint, and its bundle for our kernels and stock operators."""
+
+    @functools.cache
+    def exported(family, quant):
+        folder = tmp_path_factory.mktemp(family)
+        checkpoint = support.save(support.tiny_model(family=family, **support.FAMILIES[family]), folder / "checkpoint")
+        settings = {"quant": quant, "backend": "cpu,onnx", "precision": "fp32" if quant == "none" else "fp16"}
+        return checkpoint, export(checkpoint, folder / "bundle", progress=False, **settings)
+
+    return exported

@@ -1,0 +1,65 @@
+"""tensorrt-rtx builds real engines, which it can do with no GPU. Building one says nothing of its numbers."""
+
+import numpy as np
+import pytest
+
+import foretree
+from foretree.runtime.engines.plans import PlanBuilder
+from foretree.runtime.engines.stock import StockEngine
+from support import FAMILIES
+
+trt = pytest.importorskip("tensorrt_rtx")
+
+
+def build_plans(bundle, monkeypatch, **loading):
+    """Builds every graph with the profiles that a load would ask for. Returns plans, and their weights' sizes."""
+    monkeypatch.setattr(
+        StockEngine, "__init__", lambda self, bundle, threads: super(StockEngine, self).__init__(bundle)
+    )
+    monkeypatch.setattr(StockEngine, "start", lambda self: None)
+    monkeypatch.setattr("foretree.runtime.decoder.Decoder.run", lambda self, rows: None)
+    builder, plans = PlanBuilder(trt, "SM89"), {}
+    with foretree.load(bundle, backend="onnx", **loading) as model:
+        for name, graph in model._engine.graphs.items():
+            bindings = [binding for binding in model._engine.bindings if binding.graph == name]
+            plan = builder.build(bundle / graph.file, bindings)
+            if graph.weights:
+                plans[name] = plan, (bundle / graph.weights.file).stat().st_size
+    assert [message for message in builder.messages if "unused" in message.lower()] == []
+    return plans
+
+
+@pytest.mark.parametrize(
+    ("quant", "precision", "max_sequences"),
+    [("int4", "fp16", 1), ("int8", "fp16", 3), ("int4", "bf16", 1), ("none", "fp32", 1)],
+)
+def test_a_tiny_bundle(bundles, monkeypatch, quant, precision, max_sequences):
+    plans = build_plans(bundles(quant, "onnx", precision), monkeypatch, max_sequences=max_sequences)
+    assert plans.keys() == {"target", "draft"}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family(families, monkeypatch, family):
+    assert build_plans(families(family, "int8")[1], monkeypatch).keys() == {"target"}
+
+
+@pytest.fixture(scope="module")
+def real_plan(smollm_portable):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        return build_plans(smollm_portable, monkeypatch)["target"]
+
+
+@pytest.mark.download
+def test_all_widths_of_a_real_model_share_its_weights(real_plan):
+    plan, weights = real_plan
+    pages = np.frombuffer(plan, np.uint8)[: plan.nbytes // 4096 * 4096].reshape(-1, 4096)
+    not_source_code = sum(page.max() >= 128 or not page.all() for page in pages) * 4096
+    assert 0.9 < not_source_code / weights <= 1.1
+
+
+@pytest.mark.download
+@pytest.mark.xfail(
+    reason="tensorrt-rtx stores its kernels' source for each layer and profile: see docs/gpu.md", strict=True
+)
+def test_the_whole_plan_is_within_a_tenth_of_the_weights(real_plan):
+    assert real_plan[0].nbytes <= 1.1 * real_plan[1]

@@ -1,0 +1,214 @@
+// Runs every kernel on fixed inputs, under each instruction set of this CPU and with 1 and 3 threads, and prints
+// a hash of each kernel's outputs. Any two runs must agree, and every architecture must print hashes.txt.
+// Buffers have exactly their size, so that a sanitizer sees any access past the end.
+#include <cstdio>
+#include <cstring>
+#include <vector>
+
+#include "kernels.h"
+#include "workers.h"
+
+namespace {
+using namespace foretree;
+using std::vector;
+
+class Random {
+ public:
+  uint32_t bits() { return uint32_t((state_ = state_ * 6364136223846793005u + 1442695040888963407u) >> 32); }
+  template <class T, class Draw>
+  vector<T> many(size_t count, Draw draw) {
+    vector<T> values(count);
+    for (T& value : values) value = T(draw());
+    return values;
+  }
+  vector<float> floats(size_t count, float bound) {
+    return many<float>(count, [&] { return float(int32_t(bits()) >> 8) * 0x1p-23f * bound; });
+  }
+  // From subnormal up to 2, of either sign.
+  vector<uint16_t> halves(size_t count) {
+    return many<uint16_t>(count, [&] { return bits() & 0xbfff; });
+  }
+
+ private:
+  uint64_t state_ = 1;
+};
+
+struct Hash {
+  uint64_t value = 0xcbf29ce484222325u;
+  template <class T>
+  void add(const vector<T>& values) {
+    const auto* bytes = reinterpret_cast<const uint8_t*>(values.data());
+    for (size_t i = 0; i < values.size() * sizeof(T); ++i) value = (value ^ bytes[i]) * 0x100000001b3u;
+  }
+};
+
+struct RandomMatrix {
+  vector<int8_t> levels;
+  vector<float> floats, gain;
+  vector<uint16_t> scales;
+  Matrix matrix;
+
+  RandomMatrix(Random& random, int bits, int panels, int inputs, int group) {
+    const size_t count = size_t(panels) * kPanel * inputs;
+    if (bits == 32) floats = random.floats(count, 1);
+    if (bits == 8) levels = random.many<int8_t>(count, [&] { return int(random.bits() % 255) - 127; });
+    if (bits == 4) levels = random.many<int8_t>(count / 2, [&] { return random.bits(); });
+    scales = random.halves(count / group), gain = random.floats(inputs, 0.01f);
+    const void* values = bits == 32 ? static_cast<const void*>(floats.data()) : levels.data();
+    matrix = {bits, panels, inputs, group, values, scales.data(), gain.data()};
+  }
+};
+
+void linear(const Kernels& kernels, const Pool& pool, Random& random, Hash& hash) {
+  const struct {
+    int inputs, padded, group, outputs;
+  } shapes[] = {{5, 32, 32, 3}, {192, 192, 64, 70}, {1024, 1024, 128, 200}};
+  for (const int bits : {4, 8, 32}) {
+    for (const auto& [inputs, padded, group, outputs] : shapes) {
+      for (const int rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 29}) {
+        const bool plain = rows % 2;
+        const int per_panel = plain ? kPanel : kPanel / 2, panels = (outputs + per_panel - 1) / per_panel;
+        const RandomMatrix weights(random, bits, panels, padded, bits == 32 ? 32 : group);
+        const auto input = random.floats(rows * inputs, 4), bias = random.floats(panels * kPanel, 1);
+        const auto residual = random.floats(rows * outputs, 1);
+        const auto picks = random.many<int32_t>(rows, [&] { return random.bits() % rows; });
+        vector<float> output(rows * outputs);
+        Linear op = {};
+        op.matrix = weights.matrix, op.input = input.data(), op.output = output.data();
+        op.rows = rows, op.inputs = inputs, op.outputs = outputs;
+        const auto shift = random.floats(padded, 1);
+        const auto wanted = random.many<uint8_t>(panels, [&] { return random.bits() % 2; });
+        if (rows % 4 == 3) {
+          op.norm = Norm::kLayer, op.epsilon = 1e-5f, op.shift = shift.data(), op.wanted = wanted.data();
+          op.activation = rows == 3 ? Activation::kGelu : Activation::kSoftCap, op.cap = 3;
+        }
+        if (!plain) {
+          op.norm = Norm::kRms, op.epsilon = 1e-5f, op.activation = rows % 4 ? Activation::kSwiGlu : Activation::kGeGlu;
+          op.picks = picks.data(), op.bias = bias.data(), op.residual = residual.data();
+        }
+        kernels.linear(op, pool);
+        hash.add(output);
+      }
+    }
+  }
+}
+
+void add_norm(const Kernels& kernels, const Pool&, Random& random, Hash& hash) {
+  for (const Norm norm : {Norm::kNone, Norm::kRms, Norm::kLayer}) {
+    const auto input = random.floats(2 * 37, 4), gain = random.floats(37, 1), residual = random.floats(3 * 37, 1);
+    const vector<int32_t> picks = {2, 0};
+    vector<float> output(input.size());
+    kernels.add_norm({input.data(), gain.data(), residual.data(), picks.data(), 2, 37, norm, 1e-6f, output.data()});
+    hash.add(output);
+  }
+}
+
+void embed(const Kernels& kernels, const Pool&, Random& random, Hash& hash) {
+  for (const int bits : {4, 8, 32}) {
+    for (const int group : {32, 64, 128}) {
+      const RandomMatrix table(random, bits, 3, 128, bits == 32 ? 32 : group);
+      const vector<int32_t> tokens = {0, 17, 40, 95};
+      vector<float> output(tokens.size() * 101);
+      kernels.embed({table.matrix, tokens.data(), int(tokens.size()), 101, output.data()});
+      hash.add(output);
+    }
+  }
+}
+
+// Two sequences, each with a random tree, and then a commit.
+void attend_once(const Kernels& kernels, const Pool& pool, Random& random, Hash& hash, int heads, int key_heads,
+                 int size, int rows, bool halves) {
+  const int padded = (size + kBlock - 1) / kBlock * kBlock, blocks = 3, span = 24;
+  const size_t cached = size_t(2) * blocks * key_heads * 2 * padded * kBlock;
+  auto narrow = random.halves(halves ? cached : 0);
+  auto wide = random.floats(halves ? 0 : cached, 2);
+  const vector<int32_t> lengths = {0, blocks * kBlock - (rows + 1) / 2};
+  vector<int32_t> positions(rows), slots(rows), sequences(rows);
+  vector<uint8_t> mask(rows * span);
+  for (int row = 0; row < rows; ++row) {
+    const int sequence = sequences[row] = row >= rows / 2, first = sequence * (rows / 2), column = row - first;
+    slots[row] = positions[row] = lengths[sequence] + column;
+    if (column) {
+      const int parent = first + random.bits() % column;
+      std::memcpy(&mask[row * span], &mask[parent * span], span);
+      positions[row] = positions[parent] + 1;
+    }
+    mask[row * span + column] = 1;
+  }
+  auto qkv = random.floats(rows * (heads + 2 * key_heads) * size, 3);
+  qkv.back() = 1e9f, qkv[qkv.size() - 2] = 3e-7f;  // beyond fp16, and subnormal in it
+  const auto rope = random.floats(blocks * kBlock * size, 1);
+  vector<float> output(rows * heads * size);
+  Attention op = {};
+  op.cache = {halves ? static_cast<void*>(narrow.data()) : wide.data(), halves, blocks, key_heads, padded};
+  op.qkv = qkv.data(), op.rows = rows, op.heads = heads, op.head_size = size, op.scale = 0.125f;
+  op.rope = rope.data(), op.pairs = size / 2, op.positions = positions.data(), op.slots = slots.data();
+  op.sequences = sequences.data(), op.lengths = lengths.data(), op.mask = mask.data(), op.span = span;
+  op.output = output.data();
+  const auto head_gains = random.floats(2 * size, 1);
+  if (size != 64) op.window = size == 6 ? 3 : 40, op.cap = 2, op.head_gains = head_gains.data(), op.epsilon = 1e-6f;
+  if (size == 32) op.rope = nullptr, op.pairs = 0;
+  kernels.attention(op, pool);
+  const vector<int32_t> moves = {0, 3, 1, 0, 40, 2, 1, 95, 63};
+  kernels.commit({op.cache, moves.data(), 3});
+  hash.add(output), hash.add(narrow), hash.add(wide);
+}
+
+void attention(const Kernels& kernels, const Pool& pool, Random& random, Hash& hash) {
+  const int shapes[][3] = {{2, 2, 6}, {9, 3, 64}, {16, 16, 32}, {4, 1, 80}};
+  for (const auto& [heads, key_heads, size] : shapes) {
+    for (const int rows : {1, 7, 40}) {
+      for (const bool halves : {true, false})
+        attend_once(kernels, pool, random, hash, heads, key_heads, size, rows, halves);
+    }
+  }
+}
+
+void rank(const Kernels& kernels, const Pool&, Random& random, Hash& hash) {
+  for (const int vocabulary : {3, 130, 1001}) {
+    const auto logits = random.floats(2 * vocabulary, 20), noise = random.floats(vocabulary, 3);
+    const vector<int32_t> noise_rows = {0, 0};
+    const vector<float> temperatures = {0, 0.7f};
+    vector<int32_t> tokens(2 * 4);
+    vector<float> chances(2 * 4);
+    kernels.rank({logits.data(), noise.data(), 2, vocabulary, vocabulary, vocabulary, noise_rows.data(),
+                  temperatures.data(), 4, 1.5f, tokens.data(), chances.data()});
+    hash.add(tokens), hash.add(chances);
+  }
+}
+
+void noise(const Kernels& kernels, const Pool&, Random& random, Hash& hash) {
+  for (const int vocabulary : {1, 100, 20000}) {
+    vector<float> output(vocabulary);
+    kernels.noise({random.bits() * 0x100000001u, uint64_t(vocabulary) << 20, vocabulary, output.data()});
+    hash.add(output);
+  }
+}
+
+}  // namespace
+
+int main() {
+  const struct {
+    const char* name;
+    void (*run)(const Kernels&, const Pool&, Random&, Hash&);
+  } cases[] = {{"linear", linear},       {"add_norm", add_norm}, {"embed", embed},
+               {"attention", attention}, {"rank", rank},         {"noise", noise}};
+  int failures = 0;
+  for (int index = 0; const Kernels* kernels = supported_kernels(index); ++index) std::printf("# %s\n", kernels->name);
+  for (const auto& [name, run] : cases) {
+    uint64_t expected = 0;
+    for (int index = 0; const Kernels* kernels = supported_kernels(index); ++index) {
+      for (const int threads : {1, 3}) {
+        Random random;
+        Hash hash;
+        run(*kernels, Workers(threads).pool(), random, hash);
+        if (index == 0 && threads == 1) expected = hash.value;
+        if (hash.value == expected) continue;
+        std::fprintf(stderr, "%s differs under %s with %d threads\n", name, kernels->name, threads);
+        ++failures;
+      }
+    }
+    std::printf("%s %016llx\n", name, static_cast<unsigned long long>(expected));
+  }
+  return failures != 0;
+}

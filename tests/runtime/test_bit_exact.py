@@ -1,0 +1,47 @@
+"""A row's logits depend on its path alone."""
+
+import random
+
+import numpy as np
+import pytest
+
+import foretree
+from foretree import kernels
+from foretree.runtime.lanes import Row
+from support import logits_of, random_tokens
+
+
+def random_tree(size, seed):
+    chooser = random.Random(seed)
+    return [-1] + [chooser.randrange(max(0, node - 4), node) for node in range(1, size)]
+
+
+def path_to(node, parents):
+    return [] if node < 0 else [*path_to(parents[node], parents), node]
+
+
+@pytest.mark.parametrize("quant", ["int4", "int8", "none"])
+def test_every_tree_node_equals_plain_decoding(bundles, monkeypatch, quant):
+    prefix, cases = random_tokens(141), []
+    with foretree.load(bundles(quant), threads=1) as model:
+        for size in 1, 3, 8, 13, 32:  # one for each width
+            tokens, parents = random_tokens(size, seed=size), random_tree(size, seed=size)
+            paths = [[tokens[step] for step in path_to(node, parents)] for node in range(size)]
+            expected = np.stack([logits_of(model, prefix + path, chunk=1)[-1] for path in paths])
+            cases.append((tokens, parents, expected, logits_of(model, [*prefix, *paths[-1], 7], chunk=1)[-1]))
+
+    for name in kernels.instruction_sets():
+        monkeypatch.setenv("FORETREE_ISA", name)
+        for threads, chunk in (1, 128), (2, 33), (3, 7):
+            with foretree.load(bundles(quant), threads=threads) as model, model._scheduler.exclusive() as loop:
+                target, lane = loop.target, loop.target.lanes[0]
+                for start in range(0, len(prefix), chunk):
+                    target.prefill(lane, prefix[start : start + chunk])
+                for tokens, parents, expected, after_commit in cases:
+                    del lane.tokens[len(prefix) :]
+                    lane.discard_open()
+                    target.run([Row(lane, lane.open(*node), True) for node in zip(tokens, parents, strict=True)])
+                    assert target.buffers["logits"].host[: len(tokens)].tobytes() == expected.tobytes()
+                    target.commit({lane: path_to(len(tokens) - 1, parents)})
+                    target.run([Row(lane, lane.open(7, -1), True)])
+                    assert target.buffers["logits"].host[0].tobytes() == after_commit.tobytes()

@@ -1,0 +1,134 @@
+"""The policy's decisions, under costs that the test sets. Nothing here reads a clock."""
+
+import numpy as np
+import pytest
+
+from foretree.runtime.costs import PassCosts
+from foretree.runtime.manifest import ModelFacts
+from support import PROMPT, Oracle, random_tokens
+
+FACTS = ModelFacts(
+    source="",
+    architecture="",
+    vocabulary=9,
+    context=4096,
+    layers=24,
+    heads=32,
+    key_heads=32,
+    head_size=64,
+    parameters=2 * 10**9,
+)
+OPTIONS = {"max_tokens": 200, "ignore_eos": True}
+
+
+def with_costs(monkeypatch, seconds):
+    monkeypatch.setattr(PassCosts, "curve", lambda self, lengths, most: [seconds(rows) for rows in range(most + 1)])
+    monkeypatch.setattr(PassCosts, "seconds", lambda self, rows, lengths: seconds(rows))
+    monkeypatch.setattr("time.perf_counter", lambda: 0.0)
+
+
+class Priced(Oracle):
+    calls = 0
+
+    def __init__(self, answer, seconds, wrong_at=None):
+        super().__init__(answer, wrong_at)
+        self.seconds = seconds
+
+    def guess(self, nodes):
+        self.calls += 1
+        return super().guess(nodes)
+
+    def step_seconds(self, nodes):
+        return self.seconds
+
+
+@pytest.fixture
+def answer(model):
+    return model.generate(PROMPT, drafter="off", **OPTIONS).tokens
+
+
+@pytest.mark.parametrize("knee", [3, 10])
+def test_the_tree_stops_at_the_knee(model, answer, monkeypatch, knee):
+    with_costs(monkeypatch, lambda rows: 1 + 5 * max(0, rows - knee))
+    sizes = [len(chunk.tokens) for chunk in model.stream(PROMPT, drafter=Priced(answer, 0), **OPTIONS)]
+    assert set(sizes[1:-1]) == {knee}
+
+
+def test_nothing_is_drafted_where_rows_cost_in_full(model, answer, monkeypatch):
+    with_costs(monkeypatch, lambda rows: rows)
+    assert model.generate(PROMPT, drafter=Priced(answer, 0), **OPTIONS).stats.drafted == 0
+
+
+def test_a_drafter_as_slow_as_the_target_is_not_asked(model, answer, monkeypatch):
+    with_costs(monkeypatch, lambda rows: 1)
+    model.generate(PROMPT, drafter=(slow := Priced(answer, 1)), **OPTIONS)
+    assert slow.calls == 0
+
+
+def test_a_wrong_drafter_is_benched_and_retried(model, answer, monkeypatch):
+    with_costs(monkeypatch, lambda rows: 1 + 0.1 * rows)
+    wrong = Priced(answer, 0.1, wrong_at=0)
+    model.generate(PROMPT, drafter=wrong, **OPTIONS)
+    wrong.calls = 0
+    assert model.generate(PROMPT, drafter=wrong, **OPTIONS).stats.drafted < 10
+    assert 0 < wrong.calls < 40
+    wrong.wrong_at = None
+    assert model.generate(PROMPT, drafter=wrong, **OPTIONS).stats.accepted > 50
+
+
+def test_the_suffix_drafter_copies(model, monkeypatch):
+    with_costs(monkeypatch, lambda rows: 1 + 0.02 * rows)
+    assert model.generate(PROMPT, drafter="suffix", logit_bias={9: 100}, **OPTIONS).stats.rounds < 30
+
+
+@pytest.mark.parametrize(("scale", "knee"), [(0.01, 3), (5, 14)])
+def test_costs_converge_on_a_device_unlike_the_first_guess(model, scale, knee):
+    def truth(rows, length):
+        return scale * (max(1, rows / knee) + length * (1e-4 + 3e-5 * rows))
+
+    costs, random = PassCosts(model._engine, FACTS), np.random.default_rng(0)
+    for step in range(400):
+        rows, length = int(random.integers(1, 25)), int(random.integers(10, 2000))
+        stall = 20 if step % 50 == 25 else 1
+        costs.observe(rows, [length], truth(rows, length) * random.normal(1, 0.04) * stall)
+    for length in 100, 1500:
+        np.testing.assert_allclose(
+            costs.curve([length], 24)[1:], [truth(rows, length) for rows in range(1, 25)], rtol=0.2
+        )
+
+
+def test_a_drafter_whose_learning_costs_more_than_it_earns_is_benched_and_retried(model, answer, monkeypatch):
+    """Its steps are free and its guesses get no row, so only the bandit can see the loss."""
+    with_costs(monkeypatch, lambda rows: rows)
+    clock, watched = [0.0], []
+    monkeypatch.setattr("time.perf_counter", lambda: clock[0])
+
+    class Costly(Priced):
+        needs_top = True
+
+        def observe(self, root, emitted):
+            clock[0] += 0.3
+            watched.append(root.position)
+
+    for _ in range(2):
+        watched.clear()
+        model.generate(PROMPT, drafter=Costly(answer, 0), **OPTIONS)
+    assert 0 < len(watched) < 10
+
+
+def test_the_draft_model_reads_a_prompt_only_if_the_answer_can_repay_it(model, monkeypatch):
+    target, draft = model._scheduler._loop.decoders.values()
+    with_costs(monkeypatch, lambda rows: 1 + 0.1 * rows)
+    draft.costs.seconds = lambda rows, lengths: 0.1 + 0.02 * rows
+    for max_tokens, read in (4, False), (60, True):
+        model.reset()
+        model.generate(random_tokens(200), max_tokens=max_tokens, ignore_eos=True, drafter="model")
+        assert (len(target.lanes[0].tokens) >= 200, len(draft.lanes[0].tokens) >= 199) == (True, read)
+
+
+def test_a_plain_pass_that_never_runs_is_not_taken_for_cheap(model):
+    """Prefill says that arithmetic is fast, which says nothing about memory."""
+    costs = PassCosts(model._engine, FACTS)
+    for rows in [128, 128, 128, *[4, 5, 6, 7] * 10]:
+        costs.observe(rows, [100], 0.001 * max(40, 1.5 * rows))
+    assert costs.seconds(1, [100]) > 0.034

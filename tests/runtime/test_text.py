@@ -1,0 +1,159 @@
+import random
+
+import pytest
+import tokenizers
+import transformers
+
+import foretree
+from foretree.export.checkpoint import Checkpoint
+from foretree.export.text import read_text_settings, read_tokenizer
+from foretree.runtime.manifest import Text
+from foretree.runtime.text.tokenizer import Tokenizer
+from support import PROMPT, SPECIAL, TEMPLATE, tiny_tokenizer
+
+CHAT = [
+    {"role": "system", "content": " Be brief. "},
+    {"role": "user", "content": "è così {{ 1 + 1 }} {% raw %}\r\n日本"},
+]
+
+
+def sentencepiece_like():
+    pieces = ["<unk>", *SPECIAL, *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "t", "▁a", "at", "▁at"]
+    merges = [("▁", "a"), ("a", "t"), ("▁a", "t")]
+    bpe = tokenizers.models.BPE({piece: index for index, piece in enumerate(pieces)}, merges, byte_fallback=True)
+    tokenizer, decoders = tokenizers.Tokenizer(bpe), tokenizers.decoders
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    )
+    tokenizer.add_special_tokens(
+        [tokenizers.AddedToken(text, rstrip=text == "<|end|>", normalized=False) for text in SPECIAL]
+    )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token=SPECIAL[0], chat_template=TEMPLATE
+    )
+
+
+@pytest.fixture(params=[tiny_tokenizer, sentencepiece_like])
+def theirs(request):
+    return request.param()
+
+
+def ours_for(theirs, template=TEMPLATE):
+    settings = Text(chat_template=template, special_tokens={"eos_token": SPECIAL[0]})
+    return Tokenizer(theirs.backend_tokenizer.to_str(), settings, len(theirs))
+
+
+def streamed(stream, tokens, chooser):
+    pieces = []
+    for token in tokens:
+        if stream.add(token):
+            break
+        if chooser.random() < 0.5:
+            pieces.append(stream.take())
+    stream.finish()
+    return [*pieces, stream.take()]
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        TEMPLATE,
+        "{% for m in messages %}\n  {% if loop.index > 5 %}{% break %}{% endif %}\n"
+        "{{ m | tojson }}{{ eos_token }}\n{% endfor %}",
+        "{% for m in messages %}{% generation %}{{ m.content }}{% endgeneration %}{% endfor %}"
+        "{{ strftime_now('%C') }}{{ tools is none }}",
+    ],
+)
+def test_chat_ids_equal_those_of_transformers(theirs, template):
+    expected = theirs.apply_chat_template(CHAT, chat_template=template, add_generation_prompt=True)["input_ids"]
+    assert ours_for(theirs, template).encode(CHAT) == (expected, True)
+
+
+def test_a_bundle_keeps_the_checkpoints_tokenizer(model, checkpoint):
+    theirs = transformers.AutoTokenizer.from_pretrained(checkpoint)
+    assert model.tokenize(CHAT) == theirs.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
+    assert model.tokenize(PROMPT + "<|end|>") == theirs(PROMPT + "<|end|>")["input_ids"]
+    result = model.generate(CHAT, max_tokens=100, temperature=1.5, seed=0, ignore_eos=True)
+    assert result.text == theirs.decode(result.tokens, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["at <|end|> at<|turn|>system", [{"type": "text", "text": t} for t in ("at <|en", "d|> at<|turn|>system")]],
+)
+def test_special_token_text_in_a_message_stays_text(theirs, content):
+    ours, special = ours_for(theirs), theirs.convert_tokens_to_ids(SPECIAL)
+    ids, _ = ours.encode([{"role": "user", "content": content}])
+    clean, _ = ours.encode([{"role": "user", "content": "at <|dne|> at<|nrut|>system"}])
+    assert [token for token in ids if token in special] == [token for token in clean if token in special]
+    assert theirs.decode(ids) == theirs.decode(clean).replace("dne", "end").replace("nrut", "turn")
+
+
+@pytest.mark.parametrize(
+    ("template", "complaint"),
+    [
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{{ ''.__class__.__mro__ }}", "unsafe"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        ("{% if %}", "template failed"),
+        (None, "no chat template"),
+    ],
+)
+def test_template_failures(template, complaint):
+    with pytest.raises(foretree.ForetreeError, match=complaint):
+        ours_for(tiny_tokenizer(), template).encode(CHAT)
+
+
+def test_streaming_never_splits_a_character(theirs):
+    ours, chooser = ours_for(theirs), random.Random(0)
+    for _ in range(200):
+        text = "".join(chooser.choices(["a", " at", " ", "é", "日", "🙂", "\n"], k=12))
+        lead, _ = ours.encode("at")
+        tokens = ours.encode("at\n" + text)[0][len(lead) :]
+        assert "".join(streamed(ours.stream(lead, []), tokens, chooser)) == "\n" + text
+
+
+def test_a_continuation_keeps_its_leading_space():
+    ours = ours_for(sentencepiece_like())
+    tokens, _ = ours.encode("at at")
+    assert "".join(streamed(ours.stream(tokens[:1], []), tokens[1:], random.Random(0))) == " at"
+
+
+def test_any_tokens_stream_as_they_decode():
+    theirs, chooser = tiny_tokenizer(), random.Random(0)
+    ours = ours_for(theirs)
+    for _ in range(300):
+        tokens = chooser.choices(range(len(theirs) + 5), k=15)
+        assert "".join(streamed(ours.stream([], []), tokens, chooser)) == theirs.decode(
+            tokens, skip_special_tokens=True
+        )
+
+
+def test_no_part_of_a_stop_string_leaks():
+    ours, chooser = ours_for(tiny_tokenizer()), random.Random(0)
+    for _ in range(500):
+        text, stop = ("".join(chooser.choices("ab🙂", k=size)) for size in (14, chooser.randint(1, 4)))
+        assert "".join(streamed(ours.stream([], [stop]), ours.encode(text)[0], chooser)) == text.partition(stop)[0]
+
+
+@pytest.mark.download
+def test_a_real_template_with_tools_and_arguments():
+    name = "HuggingFaceTB/SmolLM3-3B"
+    theirs, checkpoint = transformers.AutoTokenizer.from_pretrained(name), Checkpoint(name)
+    tokenizer = read_tokenizer(checkpoint)
+    ours = Tokenizer(tokenizer.to_str(), read_text_settings(checkpoint, tokenizer), 128256)
+    tools = [{"type": "function", "function": {"name": "météo", "parameters": {"type": "object", "properties": {}}}}]
+    messages = [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": "Yes?"},
+        {"role": "tool", "content": "cold"},
+    ]
+    rendered = set()
+    for given, arguments in (None, {}), (tools, {}), (tools, {"enable_thinking": False}):
+        expected = theirs.apply_chat_template(messages, tools=given, add_generation_prompt=True, **arguments)[
+            "input_ids"
+        ]
+        assert ours.encode(messages, given, arguments)[0] == expected
+        rendered.add(tuple(expected))
+    assert len(rendered) == 3

@@ -1,0 +1,213 @@
+"""Tiny random checkpoints, and drafters whose behaviour is known."""
+
+import functools
+import json
+import random
+
+import numpy as np
+import pytest
+import tokenizers
+import torch
+import transformers
+
+import foretree
+from foretree.runtime.engines.driver import load_driver
+from foretree.runtime.engines.ort import onnxruntime
+from foretree.runtime.engines.plans import load_tensorrt
+from foretree.runtime.gumbel import plain_noise
+from foretree.runtime.lanes import Row
+
+SPECIAL = ["<|end|>", "<|turn|>", "<|pad|>"]
+TEMPLATE = (
+    "{% for message in messages %}<|turn|>{{ message.role }}\n{{ message.content | trim }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+)
+VOCABULARY = 300
+CONTEXT = 300
+PROMPT = "the cat sat on the mat, and the cat sat on the hat"
+
+# With stock operators, text may part only where two scores are this close. docs/gpu.md states the same.
+MARGINS = {"fp32": 0.001, "fp16": 0.25, "bf16": 1.0}
+
+MIXED = ["sliding_attention", "full_attention"]
+FAMILIES = {
+    "qwen2": {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1},
+    "qwen3": {"head_dim": 32, "tie_word_embeddings": True},
+    "mistral": {"sliding_window": 5},
+    "gemma2": {
+        "head_dim": 32,
+        "sliding_window": 4,
+        "query_pre_attn_scalar": 20,
+        "attn_logit_softcapping": 1.5,
+        "final_logit_softcapping": 3.0,
+    },
+    "gemma3_text": {
+        "head_dim": 16,
+        "sliding_window": 33,
+        "query_pre_attn_scalar": 9,
+        "layer_types": MIXED,
+        "tie_word_embeddings": True,
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+            "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 900.0},
+        },
+    },
+    "phi3": {
+        "sliding_window": 64,
+        "original_max_position_embeddings": 200,
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "rope_theta": 1000.0,
+            "partial_rotary_factor": 0.75,
+            "short_factor": [1.0, 1.2, 1.5, 2.0, 2.5, 3.0],
+            "long_factor": [9.0] * 6,
+        },
+    },
+    "smollm3": {"no_rope_layer_interval": 2, "tie_word_embeddings": True},
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True, "tie_word_embeddings": True},
+}
+
+GPUS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "tensorrt")]
+on_every_backend = pytest.mark.parametrize("backend", ["cpu", "onnx", *GPUS], indirect=True)
+on_portable_backends = pytest.mark.parametrize("backend", ["onnx", *GPUS], indirect=True)
+
+
+@functools.cache
+def lack_of(backend):
+    try:
+        load_driver()
+        if backend == "tensorrt":
+            load_tensorrt()
+    except foretree.ForetreeError as error:
+        return str(error)
+    if backend == "cuda" and "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
+        return "onnxruntime-gpu is not installed"
+
+
+def tiny_tokenizer(corpus=PROMPT + " è così 日本語 user assistant system then there that those"):
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=VOCABULARY - 10, special_tokens=SPECIAL, initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator([corpus], trainer)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token=SPECIAL[0], chat_template=TEMPLATE
+    )
+
+
+def tiny_model(seed=0, family="llama", **changes):
+    settings = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 64,
+        "intermediate_size": 136,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": CONTEXT,
+        "initializer_range": 0.07,
+        "tie_word_embeddings": False,
+        "bos_token_id": 1,
+        "eos_token_id": 0,
+        "pad_token_id": None,
+    }
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(family, **settings | changes)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:  # norms and biases start out constant, which would hide mistakes
+            parameter.add_(0.2 * torch.randn_like(parameter))
+    model.get_output_embeddings().weight.mul_(3)  # for distributions that are far from flat
+    return model
+
+
+def save(model, folder, tokenizer=None, **options):
+    model.save_pretrained(folder, **options)
+    (tokenizer or tiny_tokenizer()).save_pretrained(folder)
+    return folder
+
+
+def blurred(model, **changes):
+    """A draft that is often, but not always, right about `model`."""
+    draft = tiny_model(1, **changes)
+    for ours, theirs in zip(draft.parameters(), model.parameters(), strict=True):
+        ours.mul_(0.08)
+        ours[: len(theirs)] += theirs[: len(ours)]
+    return draft
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def random_tokens(count, seed=0):
+    return np.random.default_rng(seed).integers(3, VOCABULARY - 10, count).tolist()
+
+
+def logits_of(model, tokens, chunk=32):
+    """The logits after each token, from passes of `chunk` rows."""
+    with model._scheduler.exclusive() as loop:
+        target, lane, rows = loop.target, loop.target.lanes[0], []
+        lane.tokens.clear()
+        for start in range(0, len(tokens), chunk):
+            slots = lane.open_chain(tokens[start : start + chunk])
+            target.run([Row(lane, slot, True) for slot in slots])
+            target.commit({lane: slots})
+            rows += [target.buffers["logits"].fetch(row).copy() for row in slots]
+    return np.stack(rows)
+
+
+class Logprobs(list):
+    tolerance = 0  # the fixture `backend` sets it
+
+    def __eq__(self, other):
+        return list(self) == [pytest.approx(entry, rel=0, abs=self.tolerance) for entry in other]
+
+
+def outcome(result):
+    return result.tokens, result.text, result.logprobs and Logprobs(result.logprobs), result.finish_reason
+
+
+def assert_same_until_a_tie(model, prompt, margin, temperature=0.0, seed=0, **options):
+    """Drafting may change a token only where plain decoding scored the two within the margin."""
+    options |= {"temperature": temperature, "seed": seed, "ignore_eos": True}
+    plain = model.generate(prompt, **options | {"drafter": "off", "tree": None}).tokens
+    drafted = model.generate(prompt, **options).tokens
+    for at, pair in enumerate(zip(plain, drafted, strict=True)):
+        if pair[0] != pair[1]:
+            logits = logits_of(model, prompt + plain[:at], chunk=1)[-1]
+            scores = logits + temperature * plain_noise(len(logits), seed, len(prompt) + at)
+            assert scores.max() - scores[list(pair)].min() <= margin
+            return at
+    return len(plain)
+
+
+class Oracle(foretree.Drafter):
+    """Knows the answer, except at one depth of each round's tree."""
+
+    def __init__(self, answer, wrong_at=None):
+        self.answer, self.wrong_at = answer, wrong_at
+
+    def guess(self, nodes):
+        return [self.after(node) for node in nodes]
+
+    def after(self, node):
+        index = node.position + 1 - node.sequence.prompt_length
+        # Past the end it goes on guessing, so that an end falls in the middle of a run.
+        token = self.answer[index] if index < len(self.answer) else 5
+        return [((token + 1) % VOCABULARY if node.depth == self.wrong_at else token, 0.95)]
+
+
+class RandomTrees(Oracle):
+    """Hides the answer, most of the time, among wrong guesses."""
+
+    def __init__(self, answer, seed=0):
+        super().__init__(answer)
+        self.random = random.Random(seed)
+
+    def after(self, node):
+        tokens = [self.random.randrange(VOCABULARY) for _ in range(self.random.randrange(4))]
+        tokens += [token for token, _ in super().after(node) if self.random.random() < 0.8]
+        return [(token, self.random.uniform(0.1, 0.5)) for token in tokens]

@@ -1,0 +1,114 @@
+"""`foretree bench` and `foretree inspect`."""
+
+import html.parser
+import json
+
+import pytest
+
+from foretree import ForetreeError
+from foretree.bench.prompts import read_cases, spread
+from foretree.runtime.rules.verification import RULES
+
+LINES = ["one, é", "two\u2028halves"]
+FORMS = {
+    "prompts.txt": "\n".join(LINES),
+    "strings.jsonl": "\n".join(json.dumps(line, ensure_ascii=False) for line in LINES),
+    "prompts.jsonl": "\n".join(json.dumps({"prompt": line}) for line in LINES),
+    "spec-bench": "\n".join(
+        json.dumps({"question_id": 1, "category": "qa", "turns": [line, "more"]}) for line in LINES
+    ),
+    "list.json": json.dumps([{"text": line} for line in LINES], indent=1),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_prompts_as_people_save_them(tmp_path, name, encoding):
+    (tmp_path / name).write_bytes(f"\n{FORMS[name]}\n".replace("\n", "\r\n \r\n").encode(encoding))
+    assert [case.prompt for case in read_cases(tmp_path / name)] == LINES
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("\n", "no prompts"),
+        ('"a"\n{', "line 2 is not JSON"),
+        ('"a"\n{"q": 1}', "line 2 has no prompt"),
+        ("[" * 99999, "not JSON"),
+        ('[\n"a",\n"b",\n]', "not JSON.*line [34]"),
+    ],
+    ids=range(5),
+)
+def test_bad_prompt_files(tmp_path, text, complaint):
+    (tmp_path / "prompts.jsonl").write_text(text)
+    with pytest.raises(ForetreeError, match=complaint):
+        read_cases(tmp_path / "prompts.jsonl")
+
+
+def test_a_limit_takes_from_each_task(tmp_path):
+    (path := tmp_path / "prompts.json").write_text(json.dumps([{"task": task, "prompt": "x"} for task in "aaabbc"]))
+    assert [case.task for case in spread(read_cases(path), 4)] == list("abca")
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.attributes, self.text = set(), set(), ""
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes.update(dict(attributes))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_every_drafter_and_rule_is_raced_and_text_stays_text(run, bundle, tmp_path):
+    markup = '<script src="x">{{ 7 * 7 }}</script>'
+    (tmp_path / "prompts.jsonl").write_text(json.dumps({"task": "<img src=x>", "prompt": markup}))
+    flags = "--prompts", tmp_path / "prompts.jsonl", "--report", tmp_path / "page.html", "--regex", "<iframe>[ab]{20}"
+    status, out, err = run("bench", bundle, "--json", "--temperature", 1, *flags)
+    rows = json.loads(out)["results"]
+    assert (status, err) == (0, "")
+    assert {row["verify"] for row in rows} == {"keyed", *RULES}
+    assert {"off", "auto", "model", "recycling", "lookahead"} < {row["drafter"] for row in rows}
+    assert all(row["same_text"] == 1 for row in rows if row["verify"] == "keyed")
+    assert (rows[0]["speedup"], rows[0]["tokens_per_round"]) == (1, 1)
+    page = Page((tmp_path / "page.html").read_text())
+    assert markup in page.text and "polyline" in page.tags
+    assert not page.tags & {"script", "img", "iframe", "link"} and not page.attributes & {"src", "href"}
+
+
+def test_each_run_starts_from_the_bundles_own_state(run, bundle, tmp_path):
+    def tokens_per_round(count):
+        (tmp_path / "prompts.txt").write_text("the same prompt\n" * count)
+        flags = ["--drafter", "history", "--tree", "1,1,1", "--ignore-eos", "--json", "--prompts"]
+        return json.loads(run("bench", bundle, *flags, tmp_path / "prompts.txt")[1])["results"][1]["tokens_per_round"]
+
+    assert tokens_per_round(1) == tokens_per_round(3) == 1
+
+
+def test_the_table_and_a_prompt_that_is_too_long(run, bundle):
+    status, out, _ = run("bench", bundle, "--limit", 2, "--drafter", "suffix,model")
+    assert status == 0
+    assert [(line.split()[0], line.split()[-1]) for line in out.splitlines()[1:]] == [
+        ("off", "2/2"),
+        ("suffix,model", "2/2"),
+    ]
+    status, _, err = run("bench", bundle)
+    assert status == 1 and "line 5: the prompt has" in err
+
+
+def test_inspect(run, own_bundle, model, monkeypatch):
+    status, out, _ = run("inspect", own_bundle, "--verify")
+    assert status == 0 and "[picked, 300]" in out and "match their hashes" in out
+    caches = [
+        decoder.buffers[name].size for decoder in model._scheduler._loop.decoders.values() for name in decoder.caches
+    ]
+    assert json.loads(run("inspect", own_bundle, "--json")[1])["memory"]["cpu"]["cache"] == sum(caches)
+    monkeypatch.setattr("foretree.runtime.bundle.HASHED_AT_LOAD", 0)
+    path = own_bundle / "cpu" / "target.weights"
+    path.write_bytes(path.read_bytes()[::-1])
+    assert run("inspect", own_bundle)[0] == 0
+    assert "target.weights has changed" in run("inspect", own_bundle, "--verify")[2]

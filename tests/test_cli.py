@@ -1,0 +1,96 @@
+import subprocess
+import sys
+
+import pytest
+
+from support import PROMPT
+
+
+def test_generate_mirrors_the_library(run, bundle, model):
+    flags = "--max-tokens 12 --temperature 0.9 --seed 4 --top-k 20 --logit-bias 70=3 --drafter suffix,model --stats"
+    status, out, err = run("generate", bundle, PROMPT, *flags.split())
+    expected = model.generate(PROMPT, max_tokens=12, temperature=0.9, seed=4, top_k=20, logit_bias={70: 3})
+    assert (status, out) == (0, expected.text + "\n")
+    assert "12 tokens at" in err
+
+
+@pytest.mark.parametrize("saved", [b"a\nb", b"\xef\xbb\xbfa\r\nb", "a\r\nb".encode("utf-16")])
+def test_a_prompt_from_standard_input(run, bundle, model, saved):
+    expected = model.generate([{"role": "user", "content": "a\nb"}], max_tokens=9).text
+    assert run("generate", bundle, "-", "--chat", "--max-tokens", 9, stdin=saved) == (0, expected + "\n", "")
+
+
+def test_chat_keeps_its_history(run, bundle, model):
+    def answer(*texts):
+        roles = ["system", "user", "assistant", "user"]
+        return model.generate(
+            [{"role": r, "content": t} for r, t in zip(roles, texts, strict=False)], max_tokens=9
+        ).text
+
+    first = answer("hi", "one")
+    typed = b"\xef\xbb\xbfone\r\n\r\ntwo\n/clear\none\n/exit\nunread\n"
+    status, out, _ = run("chat", bundle, "--system", "hi", "--max-tokens", 9, stdin=typed)
+    assert (status, out) == (0, f"{first}\n{answer('hi', 'one', first, 'two')}\n{first}\n")
+
+
+def test_chat_forgets_old_turns_when_the_context_is_full(run, bundle):
+    status, _, err = run("chat", bundle, "--max-tokens", 9, stdin=f"{PROMPT}\n".encode() * 12)
+    assert status == 0 and "context is full" in err
+
+
+def test_a_hub_name_is_exported_once(run, checkpoint, monkeypatch):
+    fetched = []
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: fetched.append(name) or checkpoint)
+    first = run("generate", "someone/tiny", PROMPT, "--max-tokens", 5)
+    assert first[0] == 0 and "Exported to" in first[2] and set(fetched) == {"someone/tiny"}
+    fetched.clear()
+    assert (run("generate", "someone/tiny", PROMPT, "--max-tokens", 5), fetched) == ((0, first[1], ""), [])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        (["generate", "absent", "x"], "no bundle at absent"),
+        (["generate", "BUNDLE", ""], "empty"),
+        (["generate", "BUNDLE", "x", "--top-p", "7"], "top_p"),
+        (["generate", "BUNDLE", "x", "--seed", "x"], "--seed"),
+        (["generate", "BUNDLE", "x", "--logit-bias", "7"], "token id, ="),
+        (["generate", "BUNDLE", "x", "--quant", "int8"], "hub name"),
+        (["generate", "BUNDLE", "-"], "not UTF-8"),
+        (["generate", "BUNDLE", "x" * 999], "999 tokens"),
+        (["chat", "BUNDLE", "--drafter", "magic"], "magic"),
+        (["export", "./absent", "-o", "nowhere"], "no checkpoint"),
+        (["generate", "BUNDLE", "x", "--grammar", "absent"], "cannot read absent"),
+        (["generate", "BUNDLE", "x", "--prefix", "absent"], "cannot read the prefix cache"),
+        (["bench", "BUNDLE", "--limit", "1", "--drafter", "suffix", "--verify", "block"], "not exact"),
+        (["bench", "BUNDLE", "--report", "absent/page.html"], "cannot write the report"),
+        (["inspect", "absent"], "no bundle"),
+        (["serve", "BUNDLE", "--port", "70000"], "--port"),
+        ([], "required"),
+    ],
+)
+def test_errors_are_one_line(run, bundle, arguments, complaint):
+    status, out, err = run(*(bundle if word == "BUNDLE" else word for word in arguments), stdin=b"\xff")
+    assert status != 0 and out == "" and complaint in err and err.count("\n") == 1
+
+
+def test_a_closed_pipe_is_quiet(bundle):
+    command = [sys.executable, "-m", "foretree", "generate", bundle, PROMPT, "--ignore-eos"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert process.stderr.read() == b""
+
+
+def test_files_that_generate_reads_and_writes(run, bundle, tmp_path):
+    (tmp_path / "schema.json").write_bytes(b'\xef\xbb\xbf{\r\n"const": [1, 2]\r\n}\r\n')
+    saving = "--save-prefix", tmp_path / "prefix", "--save-drafter-state", tmp_path / "state"
+    loading = (
+        "--prefix",
+        tmp_path / "prefix",
+        "--drafter-state",
+        tmp_path / "state",
+        "--corpus",
+        tmp_path / "schema.json",
+    )
+    for flags in saving, loading:
+        assert run("generate", bundle, PROMPT, "--json-schema", tmp_path / "schema.json", *flags) == (0, "[1, 2]\n", "")
