@@ -1,12 +1,15 @@
 """A Hugging Face checkpoint, in a folder or on the hub, read a tensor at a time."""
 
+import functools
 import json
 import os
 import re
+import warnings
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import huggingface_hub
 import torch
@@ -14,13 +17,26 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 from safetensors import SafetensorError, safe_open
 
-from foretree.models.base import CausalModel
 from foretree.runtime.errors import ForetreeError
 
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 SMALL_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json", "chat_template.*"]
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-FLOAT_TYPES = ("F32", "F16", "BF16")
+INDEX = ".index.json"  # after a file's name: the list of its shards
+SAFE_FILES = ["medusa_lm_head.safetensors", "model.safetensors"]
+PICKLES = ["medusa_lm_head.pt", "pytorch_model.bin"]
+TYPE_NAMES = {
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.int64: "I64",
+    torch.int32: "I32",
+}
+
+
+class Entry(NamedTuple):
+    file: Path
+    dtype: str
+    shape: tuple[int, ...]
 
 
 class Checkpoint:
@@ -30,10 +46,9 @@ class Checkpoint:
         self.source = os.fspath(source)
         self.folder = Path(self.source).expanduser()
         self._progress = progress
-        self._on_hub = not self.folder.exists()
-        self._places: dict[str, tuple[Path, str, bool]] = {}  # by parameter: its file, its name there, if transposed
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        if self._on_hub:
+        self.on_hub = not self.folder.exists()
+        self._pickles: dict[Path, dict[str, torch.Tensor]] = {}
+        if self.on_hub:
             if not isinstance(source, str) or not HUB_NAME.fullmatch(source):
                 raise ForetreeError(f"there is no checkpoint at {self.source}")
             self.folder = self._download(SMALL_FILES, None)
@@ -44,7 +59,7 @@ class Checkpoint:
     @property
     def name(self) -> str:
         """For the manifest, which should not tell where the exporter keeps its files."""
-        return self.source if self._on_hub else self.folder.resolve().name
+        return self.source if self.on_hub else self.folder.resolve().name
 
     def read_text(self, name: str) -> str | None:
         try:
@@ -64,44 +79,56 @@ class Checkpoint:
             raise ForetreeError(f"{name} of {self.source} must hold a JSON object")
         return document
 
-    def open_weights(self, model: CausalModel) -> None:
-        """Fetch the weights, and check that each of the model's tensors is there, whole and of its shape."""
-        if self._on_hub:
-            self._download([SINGLE, INDEX, "model-*.safetensors"], self.folder.name)
+    @functools.cached_property
+    def entries(self) -> dict[str, Entry]:
+        """Every tensor, by name. This fetches the weights."""
         found = {}
         for path in self._weight_files():
+            if path.suffix != ".safetensors":
+                self._pickles[path] = self._unpickle(path)
+                for name, tensor in self._pickles[path].items():
+                    found[name] = Entry(path, TYPE_NAMES.get(tensor.dtype, str(tensor.dtype)), tuple(tensor.shape))
+                continue
             with self._open(path) as file:
                 for name in file.keys():  # noqa: SIM118 (not a mapping)
                     view = file.get_slice(name)
-                    found[name] = path, view.get_dtype(), tuple(view.get_shape())
-        self.shapes = {name: tuple(value.shape) for name, value in model.named_parameters()}
-        for parameter, shape in self.shapes.items():
-            names, transposed = model.stored_names(parameter), model.is_transposed(parameter)
-            if (name := next((name for name in names if name in found), None)) is None:
-                raise ForetreeError(f"the checkpoint {self.source} lacks the tensor {names[0]}")
-            (path, dtype, found_shape), shape = found[name], shape[::-1] if transposed else shape
-            self._places[parameter] = path, name, transposed
-            if dtype not in FLOAT_TYPES:
-                raise ForetreeError(f"{name} of {self.source} is {dtype}; only fp32, fp16 and bf16 are supported")
-            if found_shape != shape:
-                raise ForetreeError(f"{name} of {self.source} has shape {found_shape}, but config.json implies {shape}")
+                    found[name] = Entry(path, view.get_dtype(), tuple(view.get_shape()))
+        return found
 
-    def tensor(self, parameter: str) -> torch.Tensor:
-        """In its stored type. The file is opened anew, so its pages leave memory with the tensor."""
-        path, name, transposed = self._places[parameter]
-        with self._open(path) as file:
-            tensor: torch.Tensor = file.get_tensor(name)
+    def tensor(self, name: str) -> torch.Tensor:
+        """In its stored type. A safetensors file is opened anew, so its pages leave memory with the tensor."""
+        if (path := self.entries[name].file) in self._pickles:
+            tensor = self._pickles[path][name].detach().contiguous()
+        else:
+            with self._open(path) as file:
+                tensor = file.get_tensor(name)
         if not all(bound.isfinite() for bound in tensor.aminmax()):
             raise ForetreeError(f"{name} of {self.source} holds NaN or infinity")
-        return tensor.T.contiguous() if transposed else tensor
+        return tensor
 
     def _weight_files(self) -> list[Path]:
-        if (self.folder / SINGLE).exists():
-            return [self.folder / SINGLE]
-        shards = self.read_json(INDEX).get("weight_map")
-        if not isinstance(shards, dict):
-            raise ForetreeError(f"the checkpoint {self.source} has no {SINGLE} or {INDEX}; only safetensors is read")
-        return [self.folder / Path(name).name for name in sorted(set(map(str, shards.values())))]
+        for names in SAFE_FILES, PICKLES:
+            if self.on_hub:
+                shards = [name.replace(".", "-*.") for name in names]
+                self._download([*names, *shards, *(name + INDEX for name in names)], self.folder.name)
+            for name in names:
+                if (self.folder / name).exists():
+                    return [self.folder / name]
+                if isinstance(listed := self.read_json(name + INDEX).get("weight_map"), dict):
+                    return [self.folder / Path(shard).name for shard in sorted(set(map(str, listed.values())))]
+        raise ForetreeError(f"the checkpoint {self.source} has no weights: none of {', '.join(SAFE_FILES + PICKLES)}")
+
+    def _unpickle(self, path: Path) -> dict[str, torch.Tensor]:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        except FileNotFoundError as error:
+            raise ForetreeError(f"the checkpoint {self.source} lacks the file {path.name}") from error
+        except Exception as error:  # torch raises many kinds, and its messages advise running the file's code
+            raise ForetreeError(f"{path.name} of {self.source} is damaged, or holds more than tensors") from error
+        if not isinstance(tensors, dict):
+            raise ForetreeError(f"{path.name} of {self.source} must hold tensors by name")
+        return {str(name): tensor for name, tensor in tensors.items() if isinstance(tensor, torch.Tensor)}
 
     @contextmanager
     def _open(self, path: Path) -> Iterator[Any]:

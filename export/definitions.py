@@ -65,11 +65,15 @@ def _normalised(ops: Builder, x: str, norm: str, epsilon: float) -> str:
     return x if norm == "none" else ops.Div(x, ops.Sqrt(ops.Add(ops.ReduceMean(ops.Mul(x, x), [-1]), epsilon)))
 
 
-def _add_norm(ops: Builder, types: Types, *inputs: str, norm: int, epsilon: float) -> list[str]:
-    x, residual, live, picks, gain = inputs
+def _add_norm(ops: Builder, types: Types, *inputs: str, norm: int, epsilon: float, gelu: int) -> list[str]:
+    x, residual, live, picks, gain, shift = inputs
     x = _normalised(ops, _live(ops, x, live), NORMS[norm], epsilon)
-    residual = ops.Gather(residual, _live(ops, picks, live)) if picks else _live(ops, residual, live)
-    return [ops.Add(ops.Mul(x, gain) if gain else x, residual)]
+    x = ops.Mul(x, gain) if gain else x
+    x = ops.Add(x, shift) if shift else x
+    x = ops.Gelu(x) if gelu else x
+    if residual:
+        x = ops.Add(x, ops.Gather(residual, _live(ops, picks, live)) if picks else _live(ops, residual, live))
+    return [x]
 
 
 def _linear(
@@ -97,6 +101,8 @@ def _linear(
         y = ops.Flatten(ops.Mul(gate, up))
     elif kind == "gelu":
         y = ops.Gelu(y, approximate="tanh")
+    elif kind == "silu":
+        y = ops.Mul(y, ops.Sigmoid(y))
     elif kind == "softcap":
         y = ops.Mul(ops.Tanh(ops.Div(y, cap)), cap)
     y = _columns(ops, y, 0, columns)

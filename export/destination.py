@@ -4,7 +4,7 @@ import fcntl
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -32,7 +32,7 @@ def require_replaceable(destination: Path) -> None:
 
 
 @contextmanager
-def staged(destination: Path) -> Iterator[Path]:
+def staged(destination: Path, require_replaceable: Callable[[Path], None] = require_replaceable) -> Iterator[Path]:
     """A folder to write in, which becomes the destination if the block ends well."""
     destination.parent.mkdir(parents=True, exist_ok=True)
     _remove_abandoned(destination.parent)

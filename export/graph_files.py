@@ -13,6 +13,8 @@ from foretree.runtime.manifest import Graph, Tensor, Weights, portable_capacity
 
 IR_VERSION = 11
 
+Models = dict[str, onnx.ModelProto]
+
 
 def make_model(
     nodes: list[onnx.NodeProto],
@@ -22,7 +24,8 @@ def make_model(
 ) -> onnx.ModelProto:
     for node in nodes:
         node.ClearField("metadata_props")  # stack traces, with the exporting machine's paths
-    graph = helper.make_graph(nodes, "foretree", inputs, outputs, list(initializers))
+    used = {name for node in nodes for name in node.input}
+    graph = helper.make_graph(nodes, "foretree", inputs, outputs, [each for each in initializers if each.name in used])
     domains = sorted({node.domain for node in nodes} - {""})
     opsets = [helper.make_opsetid("", OPSET), *(helper.make_opsetid(domain, 1) for domain in domains)]
     return helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="foretree")
@@ -32,11 +35,13 @@ def shape_of(port: onnx.ValueInfoProto) -> list[int | str]:
     return [axis.dim_param or axis.dim_value for axis in port.type.tensor_type.shape.dim]
 
 
-def save_graph(bundle: Path, model: onnx.ModelProto, weights: WeightFile, portable: bool, context: int) -> Graph:
+def save_graph(
+    bundle: Path, title: str, model: onnx.ModelProto, weights: WeightFile, portable: bool, context: int
+) -> Graph:
     """The graph goes beside its weights. A portable one is also frozen at each width, for one sequence."""
 
     def save(version: onnx.ModelProto, suffix: str) -> str:
-        (path := weights.path.with_suffix(suffix)).write_bytes(version.SerializeToString())
+        (path := weights.path.with_name(title + suffix)).write_bytes(version.SerializeToString())
         return path.relative_to(bundle).as_posix()
 
     axes = {axis for port in model.graph.input for axis in shape_of(port)}
@@ -44,12 +49,13 @@ def save_graph(bundle: Path, model: onnx.ModelProto, weights: WeightFile, portab
         WIDTHS if "rows" in axes else [width for width in WIDTHS if width <= MAX_PICKS] if "picked" in axes else [1]
     )
     sizes = {"sequences": 1, "capacity": portable_capacity(context, SPAN), "noise_rows": MAX_PICKS}
-    stored = Weights(file=weights.path.relative_to(bundle).as_posix(), tensors={} if portable else weights.listing())
+    own = [tensor.name for tensor in model.graph.initializer if tensor.name in weights.initializers]
+    stored = Weights(file=weights.path.relative_to(bundle).as_posix(), tensors={} if portable else weights.listing(own))
     return Graph(
         file=save(model, ".onnx"),
         inputs=_describe(model.graph.input),
         outputs=_describe(model.graph.output),
-        weights=stored if weights.initializers else None,
+        weights=stored if own else None,
         frozen={
             width: save(_frozen(model, sizes | {"rows": width, "picked": min(width, MAX_PICKS)}), f".{width}.onnx")
             for width in (widths if portable else [])

@@ -1,5 +1,6 @@
 """Lowers a trace to our CPU kernels, quantizing and packing the weights on the way."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import onnx
@@ -8,7 +9,7 @@ from onnx import helper
 from torch import Tensor
 from torch.nn import functional
 
-from foretree.export.graph_files import make_model, shape_of
+from foretree.export.graph_files import Models, make_model, shape_of
 from foretree.export.packing import pack_bias, pack_matrix
 from foretree.export.quantize import BITS
 from foretree.export.trace import Trace, attributes_of
@@ -19,13 +20,16 @@ from foretree.models.operators import DOMAIN
 Lowered = tuple[list[str], dict[str, Any]]  # a node's inputs and attributes
 
 
-def lower_to_cpu(trace: Trace, source: WeightSource, file: WeightFile, quant: str) -> onnx.ModelProto:
-    lowering = _Lowering(BITS[quant], source, file)
-    for name, buffer in trace.buffers.items():
-        file.add(name, buffer.numpy())
-    nodes = [lowering.lower(node) if node.domain == DOMAIN else node for node in trace.graph.node]
-    inputs, outputs = ([_port(port, quant) for port in ports] for ports in (trace.graph.input, trace.graph.output))
-    return make_model(nodes, inputs, outputs, [*trace.graph.initializer, *file.initializers.values()])
+def lower_to_cpu(traces: Mapping[str, Trace], source: WeightSource, file: WeightFile, quant: str) -> Models:
+    """Graphs that use the same matrix share it."""
+    lowering, models = _Lowering(BITS[quant], source, file), {}
+    for title, trace in traces.items():
+        for name, buffer in trace.buffers.items():
+            file.add(name, buffer.numpy())
+        nodes = [lowering.lower(title, node) if node.domain == DOMAIN else node for node in trace.graph.node]
+        inputs, outputs = ([_port(port, quant) for port in ports] for ports in (trace.graph.input, trace.graph.output))
+        models[title] = make_model(nodes, inputs, outputs, [*trace.graph.initializer, *file.initializers.values()])
+    return models
 
 
 def _port(port: onnx.ValueInfoProto, quant: str) -> onnx.ValueInfoProto:
@@ -44,10 +48,10 @@ class _Lowering:
         self._source = source
         self._packed: dict[str, tuple[list[str], Tensor]] = {}
 
-    def lower(self, node: onnx.NodeProto) -> onnx.NodeProto:
+    def lower(self, graph: str, node: onnx.NodeProto) -> onnx.NodeProto:
         inputs, attributes = list(node.input), attributes_of(node)
         if rule := getattr(self, f"_{node.op_type.lower()}", None):
-            inputs, attributes = rule(node.name, *inputs, **attributes)
+            inputs, attributes = rule(f"{graph}.{node.name}", *inputs, **attributes)
         return helper.make_node(node.op_type, inputs, node.output, node.name, domain=layout.DOMAIN, **attributes)
 
     def _linear(
@@ -55,7 +59,7 @@ class _Lowering:
     ) -> Lowered:
         x, live, picks, residual, wanted, norm_weight, norm_bias, *rest = inputs
         matrices, biases, gated = rest[:parts], rest[parts:], activation.endswith("glu")
-        read = self._source.checkpoint.tensor
+        read = self._source.parameters.tensor
         stored, balance = self._matrix(matrices, gated, self._bits)
 
         def balanced(suffix: str, values: Tensor) -> str:
@@ -67,7 +71,7 @@ class _Lowering:
         )
         shift = norm_bias and balanced("shift", read(norm_bias))
         bias = self.weights.add(f"{name}.bias", pack_bias(list(map(read, biases)), gated)) if biases else ""
-        columns = sum(self._source.checkpoint.shapes[matrix][0] for matrix in matrices)
+        columns = sum(self._source.parameters.shapes[matrix][0] for matrix in matrices)
         return [x, *stored, gain, picks, live, bias, residual, shift, wanted], {
             "columns": columns // 2 if gated else columns,
             "norm": layout.NORMS.index(norm),
@@ -83,13 +87,15 @@ class _Lowering:
         live: str,
         picks: str = "",
         weight: str = "",
+        bias: str = "",
         *,
         norm: str,
-        epsilon: float,
         offset: float,
+        **same: float,
     ) -> Lowered:
         gain = weight and self.weights.add(f"{name}.gain", self._source.norm_gain(weight, offset).numpy())
-        return [x, residual, live, picks, gain], {"norm": layout.NORMS.index(norm), "epsilon": epsilon}
+        shift = bias and self.weights.add(bias, self._source.parameters.tensor(bias).float().numpy())
+        return [x, residual, live, picks, gain, shift], {"norm": layout.NORMS.index(norm), **same}
 
     def _attention(self, name: str, *inputs: str, offset: float, **same: float) -> Lowered:
         gains = [self._source.norm_gain(weight, offset) for weight in inputs[9:]]
@@ -98,12 +104,12 @@ class _Lowering:
     def _embed(self, name: str, tokens: str, live: str, table: str, scale: float, exact: int) -> Lowered:
         stored, balance = self._matrix([table], False, 32 if exact else self._bits)
         gain = self.weights.add(f"{name}.gain", (balance * scale).numpy())
-        return [tokens, *stored, gain, live], {"columns": self._source.checkpoint.shapes[table][1]}
+        return [tokens, *stored, gain, live], {"columns": self._source.parameters.shapes[table][1]}
 
     def _matrix(self, names: list[str], gated: bool, bits: int) -> tuple[list[str], Tensor]:
         """The names of the stored values and scales, and the gain. A tied matrix is stored once."""
         if (name := names[0]) not in self._packed:
-            parts = list(map(self._source.checkpoint.tensor, names))
+            parts = list(map(self._source.parameters.tensor, names))
             packed = pack_matrix(parts, gated, bits, self._source.energies.get(name))
             values = self.weights.add(f"{name}.values", packed.values)
             scales = "" if packed.scales is None else self.weights.add(f"{name}.scales", packed.scales)

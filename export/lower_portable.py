@@ -4,7 +4,9 @@ No node reads a shape, since ONNX Runtime would leave it on the CPU. None splits
 either: its CUDA kernel for that copies a table from the host, which a CUDA graph cannot replay.
 """
 
+import copy
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,7 @@ from onnx import TensorProto, helper
 from torch.nn import functional
 
 from foretree.export.builder import Builder
-from foretree.export.graph_files import make_model, shape_of
+from foretree.export.graph_files import Models, make_model, shape_of
 from foretree.export.portable_weights import PortableWeights
 from foretree.export.quantize import BITS
 from foretree.export.trace import Trace, attributes_of
@@ -22,6 +24,7 @@ from foretree.graphs.signature import MAX_PICKS, SPAN, UPDATED
 from foretree.models.operators import DOMAIN
 
 HALVES = ("keys", "values")
+FP32_PORTS = ("logits", "states", "next_states")  # whatever the precision inside
 HIDDEN = -30000.0  # added to a masked score; finite, so that a padding row that sees nothing gives no NaN
 
 # Where rows go in the caches. These replace the trace's slots, sequences, lengths, mask and moves.
@@ -36,27 +39,52 @@ PLACEMENT: dict[str, tuple[int, list[int | str]]] = {
 
 
 def lower_to_portable(
-    trace: Trace, source: WeightSource, file: WeightFile, quant: str, precision: str
-) -> onnx.ModelProto:
-    lowering = _Lowering(trace, PortableWeights(source, file, precision), BITS[quant])
-    lowered = [new for node in trace.graph.node for new in lowering.lower(node)]
-    nodes = lowering.shared.nodes + lowered
-    used = {name for node in nodes for name in node.input}
-    inputs = [new for port in trace.graph.input if port.name not in PLACEMENT for new in lowering.ports(port)]
-    inputs += [helper.make_tensor_value_info(name, *kind) for name, kind in PLACEMENT.items()]
-    outputs = [new for port in trace.graph.output for new in lowering.ports(port)]
-    initializers = [*trace.graph.initializer, *file.initializers.values()]
-    return make_model(nodes, [port for port in inputs if port.name in used], outputs, initializers)
+    traces: Mapping[str, Trace], source: WeightSource, file: WeightFile, quant: str, precision: str
+) -> Models:
+    weights = PortableWeights(source, file, precision)
+    return {title: _Lowering(title, trace, weights, BITS[quant]).model() for title, trace in traces.items()}
+
+
+def _rename(nodes: list[onnx.NodeProto], old: str, new: str, side: str) -> None:
+    for names in (getattr(node, side) for node in nodes):
+        names[:] = [new if name == old else name for name in names]
 
 
 class _Lowering:
-    def __init__(self, trace: Trace, weights: PortableWeights, bits: int) -> None:
+    def __init__(self, title: str, trace: Trace, weights: PortableWeights, bits: int) -> None:
         self.shared = Builder("shared")  # what all layers use
-        self._trace, self._weights, self._bits = trace, weights, bits
+        self._title, self._trace, self._weights, self._bits = title, trace, weights, bits
         self._masks: dict[tuple[str, int], str] = {}
         self._shapes: dict[str, list[Any]] = {
             port.name: shape_of(port) for port in [*trace.graph.input, *trace.graph.output]
         }
+
+    def model(self) -> onnx.ModelProto:
+        graph = self._trace.graph
+        lowered = [new for node in graph.node for new in self.lower(node)]
+        nodes = self._with_fp32_ports(self.shared.nodes + lowered)
+        used = {name for node in nodes for name in node.input}
+        inputs = [new for port in graph.input if port.name not in PLACEMENT for new in self.ports(port)]
+        inputs += [helper.make_tensor_value_info(name, *kind) for name, kind in PLACEMENT.items()]
+        outputs = [new for port in graph.output for new in self.ports(port)]
+        initializers = [*graph.initializer, *self._weights.file.initializers.values()]
+        return make_model(nodes, [port for port in inputs if port.name in used], outputs, initializers)
+
+    def _with_fp32_ports(self, nodes: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
+        if (inner := self._weights.data_type) == TensorProto.FLOAT:
+            return nodes
+        ops, graph = Builder("ports"), self._trace.graph
+        for name in {port.name for port in graph.input} & {"states"}:
+            ops.Cast(name, to=inner)
+            _rename(nodes, name, ops.nodes[-1].output[0], "input")
+        for node in nodes:
+            ops.nodes.append(node)
+            for name in set(node.output).intersection(FP32_PORTS):
+                _rename([node], name, f"{name}.narrow", "output")
+                if name != "logits":  # tokens are chosen in fp32
+                    _rename(nodes, name, f"{name}.narrow", "input")
+                ops.nodes.append(helper.make_node("Cast", [f"{name}.narrow"], [name], name, to=TensorProto.FLOAT))
+        return ops.nodes
 
     def ports(self, port: onnx.ValueInfoProto) -> list[onnx.ValueInfoProto]:
         if not port.name.startswith("cache."):
@@ -69,12 +97,11 @@ class _Lowering:
 
     def lower(self, node: onnx.NodeProto) -> list[onnx.NodeProto]:
         if node.domain != DOMAIN:
-            return [node]
-        ops = Builder(node.name)
+            return [copy.copy(node)]  # its names may change, and other lowerings read the trace too
+        ops = Builder(f"{self._title}.{node.name}")
         values = getattr(self, f"_{node.op_type.lower()}")(ops, *node.input, **attributes_of(node))
         for value, name in zip(values, node.output, strict=False):  # the caches have named themselves
-            widen = name == "logits" and self._weights.data_type != TensorProto.FLOAT
-            ops.name(ops.Cast(value, to=TensorProto.FLOAT) if widen else value, name)
+            ops.name(value, name)
         return ops.nodes
 
     def _number(self, value: float) -> Any:
@@ -97,13 +124,20 @@ class _Lowering:
         _live: str,
         picks: str = "",
         weight: str = "",
+        bias: str = "",
         *,
         norm: str,
         epsilon: float,
         offset: float,
+        gelu: int,
     ) -> list[str]:
-        x = self._rms_norm(ops, x, weight, offset, epsilon) if weight else x
-        return [ops.Add(x, ops.Gather(residual, picks) if picks else residual)]
+        if norm == "layer":
+            x = ops.LayerNormalization(x, *(self._weights.plain([name]) for name in (weight, bias)), epsilon=epsilon)
+        elif weight:
+            x = self._rms_norm(ops, x, weight, offset, epsilon)
+            x = ops.Add(x, self._weights.plain([bias])) if bias else x
+        x = ops.Gelu(x) if gelu else x
+        return [ops.Add(x, ops.Gather(residual, picks) if picks else residual) if residual else x]
 
     def _gelu(self, ops: Builder, x: str) -> str:
         return ops.Gelu(x, approximate="tanh")
@@ -124,7 +158,7 @@ class _Lowering:
     ) -> list[str]:
         x, _live, picks, residual, _wanted, norm_weight, norm_bias, *rest = inputs
         weights, matrices, biases = self._weights, rest[:parts], rest[parts:]
-        shapes = [weights.source.checkpoint.shapes[name] for name in matrices]
+        shapes = [weights.source.parameters.shapes[name] for name in matrices]
         columns, count = sum(shape[0] for shape in shapes), shapes[0][1]
         matrix = None if self._bits == 32 else weights.quantized(matrices, self._bits)
         if picks:
@@ -136,7 +170,7 @@ class _Lowering:
                 x = ops.RMSNormalization(x, gain, epsilon=epsilon)
             else:
                 shift = weights.floats(
-                    f"{ops.prefix}.shift", weights.source.checkpoint.tensor(norm_bias).float() * balance
+                    f"{ops.prefix}.shift", weights.source.parameters.tensor(norm_bias).float() * balance
                 )
                 x = ops.LayerNormalization(x, gain, shift, epsilon=epsilon)
         elif matrix:
@@ -161,6 +195,8 @@ class _Lowering:
             y = ops.Mul(ops.Mul(gate, ops.Sigmoid(gate)) if activation == "swiglu" else self._gelu(ops, gate), up)
         elif activation == "gelu":
             y = self._gelu(ops, y)
+        elif activation == "silu":
+            y = ops.Mul(y, ops.Sigmoid(y))
         elif cap:
             y = self._capped(ops, y, cap)
         return [ops.Add(y, residual) if residual else y]

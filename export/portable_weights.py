@@ -34,6 +34,7 @@ class PortableWeights:
     def __init__(self, source: WeightSource, file: WeightFile, precision: str) -> None:
         self.source, self.file = source, file
         self._precision = precision
+        self._quantized: dict[str, QuantizedMatrix] = {}
         self._dtype, self.data_type = PRECISIONS[precision]
 
     def floats(self, name: str, values: Tensor) -> str:
@@ -54,6 +55,11 @@ class PortableWeights:
         return self.floats(f"hadamard.{group}", hadamard(group) / DAMPING[group])
 
     def quantized(self, names: list[str], bits: int) -> QuantizedMatrix:
+        if names[0] not in self._quantized:
+            self._quantized[names[0]] = self._quantize(names, bits)
+        return self._quantized[names[0]]
+
+    def _quantize(self, names: list[str], bits: int) -> QuantizedMatrix:
         matrix = self._stacked(names)
         count = matrix.shape[1]
         # The block sizes, and the one form of int8, that every TensorRT takes.
@@ -88,6 +94,6 @@ class PortableWeights:
         )
 
     def _stacked(self, names: list[str]) -> Tensor:
-        parts = list(map(self.source.checkpoint.tensor, names))
+        parts = list(map(self.source.parameters.tensor, names))
         self.source.advance(sum(part.numel() for part in parts if part.ndim == 2))
         return parts[0] if len(parts) == 1 else torch.cat(parts)

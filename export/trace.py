@@ -1,5 +1,6 @@
 """Traces a graph into ONNX once, with no weights loaded. Each back end lowers the result."""
 
+import functools
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
@@ -37,6 +38,16 @@ class _Traceable(nn.Module):
 
 
 def trace(signature: Signature) -> Trace:
+    return _trace(signature) if signature.model else _trace_weightless(signature)
+
+
+@functools.cache
+def _trace_weightless(signature: Signature) -> Trace:
+    """Any trace takes seconds, and these are the same for many models."""
+    return _trace(signature)
+
+
+def _trace(signature: Signature) -> Trace:
     ports = signature.inputs.values()
     names = sorted({axis for port in ports for axis in port.shape if isinstance(axis, str)})
     # Distinct example sizes above 1, or the tracer would take the axes for equal or constant.
@@ -62,7 +73,9 @@ def trace(signature: Signature) -> Trace:
     graph = program.model.graph
     for name in [name for name in graph.initializers if name.startswith("held.")]:
         graph.initializers.pop(name).name = name.removeprefix("held.")
-    buffers = dict(signature.model.named_buffers()) if signature.model else {}
+    used = {value.name for node in graph for value in node.inputs if value}
+    held = signature.model.named_buffers() if signature.model else ()
+    buffers = {name: value for name, value in held if name in used}
     return Trace(signature, onnx_ir.serde.serialize_graph(graph), buffers)
 
 

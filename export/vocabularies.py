@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from foretree.runtime.archives import write_archive
@@ -26,6 +27,11 @@ def write_bridge(path: Path, target: Tokenizer, target_size: int, draft: Tokeniz
     to_target = [(_spell(draft_bytes.get(token, b""), target_ids) or [end])[0] for token in range(draft_size)]
     arrays = {"to_target": np.array(to_target, np.int32), "pieces": pieces, "counts": counts}
     write_archive(path, "vocabulary bridge", "", arrays.items())
+    path.chmod(0o644)
+
+
+def write_reduced_vocabulary(path: Path, to_target: NDArray[np.int32]) -> None:
+    write_archive(path, "vocabulary bridge", "", [("to_target", to_target)])
     path.chmod(0o644)
 
 

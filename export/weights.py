@@ -1,6 +1,6 @@
 """Where a lowering reads weights, and the file of ONNX external data that it writes them to, one after another."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ import onnx
 from numpy.typing import NDArray
 from torch import Tensor
 
-from foretree.export.checkpoint import Checkpoint
+from foretree.export.parameters import Parameters
 from foretree.runtime.manifest import StoredTensor
 
 ALIGNMENT = 64
@@ -17,12 +17,12 @@ ALIGNMENT = 64
 
 @dataclass(frozen=True)
 class WeightSource:
-    checkpoint: Checkpoint
+    parameters: Parameters
     energies: dict[str, Tensor]  # of each matrix's inputs
     advance: Callable[[int], object]  # told of the parameters that are done
 
     def norm_gain(self, name: str, offset: float) -> Tensor:
-        return self.checkpoint.tensor(name).float() + offset
+        return self.parameters.tensor(name).float() + offset
 
 
 class WeightFile:
@@ -49,12 +49,13 @@ class WeightFile:
             tensor.external_data.add(key=key, value=str(value))
         return name
 
-    def listing(self) -> dict[str, StoredTensor]:
+    def listing(self, names: Iterable[str]) -> dict[str, StoredTensor]:
         return {
             name: StoredTensor.model_validate(
                 {"dtype": type_name(tensor.data_type), "shape": list(tensor.dims), "offset": self._offsets[name]}
             )
-            for name, tensor in self.initializers.items()
+            for name in names
+            for tensor in [self.initializers[name]]
         }
 
 

@@ -3,6 +3,7 @@
 The token at a position is the argmax of logits + temperature * that position's Gumbel noise.
 """
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -36,12 +37,14 @@ def rank(logits: Tensor, inputs: dict[str, Tensor], ranks: int, sharpness: float
     return node("Rank", _operands(logits, inputs), outputs, ranks=ranks, sharpness=sharpness)
 
 
+@functools.cache
 def top_graph(vocabulary: int) -> Signature:
     """At temperature 0, each tree node's likeliest tokens with their probabilities."""
     inputs = {"logits": Port(torch.float32, ("picked", vocabulary))} | choice_ports(vocabulary)
     return Signature(inputs, ["tokens", "chances"], lambda given: rank(given["logits"], given, TOP, 1.0))
 
 
+@functools.cache
 def verify_graph(vocabulary: int) -> Signature:
     """Gives each tree node's next token, and marks the nodes on the accepted path. A root is its own parent."""
 

@@ -1,11 +1,15 @@
 """The graphs over a model and its KV cache: target, draft and commit."""
 
+import functools
+
 import torch
 from torch import Tensor
 
 from foretree.graphs.choosing import RANKS, choice_ports, rank
 from foretree.graphs.signature import SPAN, UPDATED, VOCABULARY_BLOCK, Port, Signature, integers
-from foretree.models.base import CausalModel, Dimensions, Rows
+from foretree.models.base import Dimensions, Rows
+from foretree.models.causal import CausalModel
+from foretree.models.heads.base import Head
 from foretree.models.operators import node
 
 ROW_PORTS = {
@@ -26,31 +30,41 @@ def cache_ports(sizes: Dimensions) -> dict[str, Port]:
     return {f"cache.{layer}": port for layer in range(sizes.layers)}
 
 
-def target_graph(model: CausalModel) -> Signature:
-    """Rows in; logits for the picked rows out."""
+def rows_of(inputs: dict[str, Tensor]) -> Rows:
+    return Rows(*(inputs[name] for name in Rows._fields))
+
+
+def target_graph(model: CausalModel, head: Head | None = None) -> Signature:
+    """Rows in; logits for the picked rows out, and every row's state if there is a head to read it."""
     caches = cache_ports(model.dimensions)
 
     def compute(inputs: dict[str, Tensor]) -> list[Tensor]:
-        rows = Rows(*(inputs[name] for name in Rows._fields))
-        logits, updated = model(rows, [inputs[name] for name in caches], inputs.get("wanted"))
-        return [logits, *updated]
+        rows = rows_of(inputs)
+        logits, updated, tapped = model(rows, [inputs[name] for name in caches], None, head.taps if head else ())
+        return [logits, *updated, *([head.read(tapped, rows.live)] if head else [])]
 
-    return Signature(ROW_PORTS | caches, ["logits", *(name + UPDATED for name in caches)], compute, model)
+    outputs = ["logits", *(name + UPDATED for name in caches), *(["states"] if head else [])]
+    return Signature(ROW_PORTS | caches, outputs, compute, model)
 
 
-def draft_graph(model: CausalModel, noise_width: int) -> Signature:
+def draft_graph(model: CausalModel, noise_width: int, skipping: bool = False) -> Signature:
     """As the target, and also each picked row's best tokens under the target's noise, with their chances."""
-    target = target_graph(model)
+    sizes, caches = model.dimensions, cache_ports(model.dimensions)
 
     def compute(inputs: dict[str, Tensor]) -> list[Tensor]:
-        outputs = target.compute(inputs)
-        return [*rank(outputs[0], inputs, RANKS), *outputs]
+        given = rows_of(inputs), [inputs[name] for name in caches]
+        wanted = inputs["wanted"]
+        result = model.forward_skipping(*given, inputs["lives"], wanted) if skipping else model(*given, wanted)
+        return [*rank(result.logits, inputs, RANKS), result.logits, *result.caches]
 
-    blocks = -(-model.dimensions.vocabulary // VOCABULARY_BLOCK)
-    inputs = target.inputs | choice_ports(noise_width) | {"wanted": Port(torch.bool, (blocks,))}
-    return Signature(inputs, ["guesses", "chances", *target.outputs], compute, model)
+    inputs = ROW_PORTS | caches | choice_ports(noise_width)
+    inputs["wanted"] = Port(torch.bool, (-(-sizes.vocabulary // VOCABULARY_BLOCK),))
+    if skipping:
+        inputs["lives"] = integers(2 * sizes.layers)
+    return Signature(inputs, ["guesses", "chances", "logits", *(name + UPDATED for name in caches)], compute, model)
 
 
+@functools.cache
 def commit_graph(sizes: Dimensions) -> Signature:
     """Moves an accepted path's keys and values into place. A move is (sequence, from, to)."""
     caches = cache_ports(sizes)

@@ -22,7 +22,7 @@ class Port(NamedTuple):
     shape: tuple[int | str, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Signature:
     inputs: dict[str, Port]
     outputs: list[str]

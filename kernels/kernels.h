@@ -29,7 +29,7 @@ struct Matrix {
 };
 
 enum class Norm { kNone, kRms, kLayer };
-enum class Activation { kNone, kSwiGlu, kGeGlu, kGelu, kSoftCap };
+enum class Activation { kNone, kSwiGlu, kGeGlu, kGelu, kSoftCap, kSilu };
 
 constexpr bool is_gated(Activation activation) {
   return activation == Activation::kSwiGlu || activation == Activation::kGeGlu;
@@ -51,7 +51,7 @@ struct Linear {
   float* output;
 };
 
-// output = residual + norm(input) * gain
+// output = residual + norm(input) * gain + shift. Each of the three may be null.
 struct AddNorm {
   const float *input, *gain, *residual;
   const int32_t* picks;  // null, or the row of the residual behind each row
@@ -59,6 +59,8 @@ struct AddNorm {
   Norm norm;
   float epsilon;
   float* output;
+  const float* shift = nullptr;
+  bool gelu = false;  // the exact form, applied before the residual is added
 };
 
 struct Embed {

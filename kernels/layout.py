@@ -15,7 +15,7 @@ PANEL = 32
 BLOCK = 32
 MAX_HEAD_SIZE = 512
 NORMS = ("none", "rms", "layer")
-ACTIVATIONS = ("none", "swiglu", "geglu", "gelu", "softcap")
+ACTIVATIONS = ("none", "swiglu", "geglu", "gelu", "softcap", "silu")
 
 
 def round_up(count: int, multiple: int) -> int:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from foretree.models.base import CausalModel
+from foretree.models.causal import CausalModel
 from foretree.models.settings import Settings, UnsupportedModelError
 
 # By model_type: the module with the family's `build`.

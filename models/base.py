@@ -1,4 +1,4 @@
-"""What every family shares: the description of a pass, holders of weights, and the model's interface."""
+"""What every family and head shares: the description of a pass, and holders of weights."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -36,12 +36,14 @@ class Projection(nn.Module):
 
 
 class Norm(nn.Module):
-    """An RMS norm, whose gain is `offset` + weight; or, if `centred`, a layer norm with a bias."""
+    """An RMS norm, whose gain is `offset` + weight; or, if `centred`, a layer norm. That always has a bias."""
 
-    def __init__(self, size: int, epsilon: float, offset: float = 0.0, centred: bool = False) -> None:
+    def __init__(
+        self, size: int, epsilon: float, offset: float = 0.0, centred: bool = False, bias: bool = False
+    ) -> None:
         super().__init__()
         self.weight = placeholder(size)
-        self.bias = placeholder(size) if centred else None
+        self.bias = placeholder(size) if centred or bias else None
         self.kind = "layer" if centred else "rms"
         self.epsilon, self.offset = epsilon, offset
 
@@ -50,6 +52,7 @@ class Norm(nn.Module):
 class Dimensions:
     vocabulary: int
     context: int
+    hidden: int
     layers: int
     heads: int
     key_heads: int
@@ -57,20 +60,11 @@ class Dimensions:
     window: int = 0  # of the layers that have a sliding one
 
 
-class CausalModel(nn.Module):
-    """A layer's cache is [2, sequences, key heads, capacity, head size]: keys, then values."""
-
-    dimensions: Dimensions
-
-    def forward(self, rows: Rows, caches: list[Tensor], wanted: Tensor | None = None) -> tuple[Tensor, list[Tensor]]:
-        """Logits [picked, vocabulary], and the caches with this pass's keys and values.
-
-        `wanted` marks the blocks of the vocabulary whose logits are needed.
-        """
-        raise NotImplementedError
+class Stored(nn.Module):
+    """A module whose weights a checkpoint holds."""
 
     def stored_names(self, parameter: str) -> list[str]:
-        """What checkpoints may call a parameter."""
+        """What checkpoints may call a parameter. One with no name is all zeros."""
         return [parameter]
 
     def is_transposed(self, parameter: str) -> bool:

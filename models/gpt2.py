@@ -1,13 +1,17 @@
 """GPT-2 and DistilGPT-2: layer norms, learned positions, and matrices stored transposed."""
 
+from collections.abc import Sequence
+from typing import cast
+
 from torch import Tensor, nn
 
-from foretree.models.base import CausalModel, Dimensions, Norm, Projection, Rows
+from foretree.models.base import Dimensions, Norm, Projection, Rows
+from foretree.models.causal import Block, CausalModel, Parts
 from foretree.models.operators import add_norm, attention, embed, linear
 from foretree.models.settings import Settings, UnsupportedModelError
 
 
-class Layer(nn.Module):
+class Layer(Block):
     def __init__(self, settings: Settings, sizes: Dimensions, epsilon: float, index: int) -> None:
         super().__init__()
         hidden = settings.size("n_embd")
@@ -20,13 +24,15 @@ class Layer(nn.Module):
         self.c_attn, self.c_out = Projection(hidden, 3 * hidden, True), Projection(hidden, hidden, True)
         self.c_fc, self.c_down = Projection(hidden, inner, True), Projection(inner, hidden, True)
 
-    def forward(self, x: Tensor, cache: Tensor, rows: Rows, last: bool) -> tuple[Tensor, Tensor]:
+    def attend(self, x: Tensor, cache: Tensor, rope: Tensor | None, rows: Rows, narrow: bool) -> tuple[Tensor, Tensor]:
         qkv = linear(x, self.c_attn, live=rows.live, norm=self.ln_1)
         attended, cache = attention(qkv, cache, None, rows, self.sizes, scale=self.scale)
-        picks, live = (rows.picks, rows.live_picks) if last else (None, rows.live)
-        x = linear(attended, self.c_out, live=live, picks=picks, residual=x)
+        picks, live = (rows.picks, rows.live_picks) if narrow else (None, rows.live)
+        return linear(attended, self.c_out, live=live, picks=picks, residual=x), cache
+
+    def feed_forward(self, x: Tensor, live: Tensor) -> Tensor:
         inner = linear(x, self.c_fc, live=live, norm=self.ln_2, activation="gelu")
-        return linear(inner, self.c_down, live=live, residual=x), cache
+        return linear(inner, self.c_down, live=live, residual=x)
 
 
 STORED = {".c_attn.": ".attn.c_attn.", ".c_out.": ".attn.c_proj.", ".c_fc.": ".mlp.c_fc.", ".c_down.": ".mlp.c_proj."}
@@ -43,6 +49,7 @@ class Gpt2(CausalModel):
         self.dimensions = sizes = Dimensions(
             vocabulary=settings.size("vocab_size"),
             context=settings.context(context, "n_positions"),
+            hidden=hidden,
             layers=settings.size("n_layer", most=1024),
             heads=heads,
             key_heads=heads,
@@ -54,13 +61,13 @@ class Gpt2(CausalModel):
         self.ln_f = Norm(hidden, epsilon, centred=True)
         self.lm_head = None if settings.get("tie_word_embeddings", bool, True) else Projection(hidden, sizes.vocabulary)
 
-    def forward(self, rows: Rows, caches: list[Tensor], wanted: Tensor | None = None) -> tuple[Tensor, list[Tensor]]:
+    @property
+    def parts(self) -> Parts:
+        return Parts(self.wte, cast(Sequence[Layer], self.h), self.ln_f, self.lm_head or self.wte)
+
+    def embed(self, rows: Rows) -> Tensor:
         places = embed(self.wpe, rows.positions, rows.live, exact=True)
-        x, updated = add_norm(places, embed(self.wte, rows.tokens, rows.live), rows.live), []
-        for layer, cache in zip(self.h, caches, strict=True):
-            x, cache = layer(x, cache, rows, last=layer is self.h[-1])
-            updated.append(cache)
-        return linear(x, self.lm_head or self.wte, live=rows.live_picks, norm=self.ln_f, wanted=wanted), updated
+        return add_norm(places, embed(self.wte, rows.tokens, rows.live), rows.live)
 
     def stored_names(self, parameter: str) -> list[str]:
         for ours, stored in STORED.items():

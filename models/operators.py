@@ -41,19 +41,30 @@ def _norm_attributes(norm: Norm | None) -> dict[str, float | str]:
 def _normalised(x: Tensor, norm: Norm | None) -> Tensor:
     if norm is None:
         return x
-    if norm.bias is not None:
+    if norm.kind == "layer":
         return functional.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.epsilon)
-    return functional.rms_norm(x, x.shape[-1:], norm.weight + norm.offset, norm.epsilon)
+    x = functional.rms_norm(x, x.shape[-1:], norm.weight + norm.offset, norm.epsilon)
+    return x if norm.bias is None else x + norm.bias
 
 
 def add_norm(
-    residual: Tensor, x: Tensor, live: Tensor, norm: Norm | None = None, picks: Tensor | None = None
+    residual: Tensor | None,
+    x: Tensor,
+    live: Tensor,
+    norm: Norm | None = None,
+    picks: Tensor | None = None,
+    gelu: bool = False,
 ) -> Tensor:
-    """The picked rows of the residual, plus norm(x)."""
+    """The picked rows of the residual, plus norm(x), or its GELU in the exact form."""
     if torch.onnx.is_in_onnx_export():
-        inputs = [x, residual, live, picks, norm.weight if norm else None]
-        return node("AddNorm", inputs, [(torch.float32, x.shape)], **_norm_attributes(norm))[0]
-    return (residual if picks is None else residual[picks]) + _normalised(x, norm)
+        inputs = [x, residual, live, picks, norm.weight if norm else None, norm.bias if norm else None]
+        return node("AddNorm", inputs, [(torch.float32, x.shape)], gelu=int(gelu), **_norm_attributes(norm))[0]
+    x = functional.gelu(_normalised(x, norm)) if gelu else _normalised(x, norm)
+    return x if residual is None else (residual if picks is None else residual[picks]) + x
+
+
+def normalise(x: Tensor, norm: Norm, live: Tensor, gelu: bool = False) -> Tensor:
+    return add_norm(None, x, live, norm, gelu=gelu)
 
 
 def linear(
@@ -93,6 +104,8 @@ def linear(
         y = (functional.silu(gate) if activation == "swiglu" else functional.gelu(gate, approximate="tanh")) * up
     elif activation == "gelu":
         y = functional.gelu(y, approximate="tanh")
+    elif activation == "silu":
+        y = functional.silu(y)
     elif cap:
         y = cap * torch.tanh(y / cap)
     return y if residual is None else residual[picked] + y

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from torch import Tensor, nn
 
-from foretree.models.base import CausalModel, Dimensions, Norm, Projection, Rows
+from foretree.models.base import Dimensions, Norm, Projection, Rows
+from foretree.models.causal import Block, CausalModel, Parts
 from foretree.models.operators import add_norm, attention, embed, linear
 from foretree.models.rope import rope_settings, rope_table
 from foretree.models.settings import Settings, UnsupportedModelError
@@ -33,7 +35,7 @@ class Traits:
 
 
 class Attention(nn.Module):
-    def __init__(self, hidden: int, sizes: Dimensions, traits: Traits, epsilon: float) -> None:
+    def __init__(self, inputs: int, sizes: Dimensions, traits: Traits, epsilon: float) -> None:
         super().__init__()
         queries, keys = sizes.heads * sizes.head_size, sizes.key_heads * sizes.head_size
         widths = (
@@ -41,8 +43,8 @@ class Attention(nn.Module):
         )
         self.inputs = list(widths)
         for name, width in widths.items():
-            self.add_module(name, Projection(hidden, width, traits.qkv_bias))
-        self.o_proj = Projection(queries, hidden, traits.output_bias)
+            self.add_module(name, Projection(inputs, width, traits.qkv_bias))
+        self.o_proj = Projection(queries, sizes.hidden, traits.output_bias)
         if traits.head_norms:
             self.q_norm, self.k_norm = (Norm(sizes.head_size, epsilon, traits.norm_offset) for _ in range(2))
 
@@ -61,25 +63,32 @@ def _inputs_of(block: Attention | Mlp) -> list[Projection]:
     return [getattr(block, name) for name in block.inputs]
 
 
-class Layer(nn.Module):
-    def __init__(self, settings: Settings, sizes: Dimensions, traits: Traits, index: int) -> None:
+class Layer(Block):
+    def __init__(self, settings: Settings, sizes: Dimensions, traits: Traits, index: int, inputs: int = 0) -> None:
+        """`inputs` is the width of attention's input, if not that of the stream."""
         super().__init__()
         hidden, epsilon = settings.size("hidden_size"), settings.positive("rms_norm_eps", 1e-6)
         self.sizes, self.traits = sizes, traits
         self.sliding = bool(traits.sliding and traits.sliding[index])
         self.rotated = not (traits.unrotated and traits.unrotated[index])
         self.input_layernorm = Norm(hidden, epsilon, traits.norm_offset)
-        self.self_attn = Attention(hidden, sizes, traits, epsilon)
+        self.self_attn = Attention(inputs or hidden, sizes, traits, epsilon)
         self.post_attention_layernorm = Norm(hidden, epsilon, traits.norm_offset)
         self.mlp = Mlp(hidden, settings.size("intermediate_size"), traits)
         if traits.output_norms:
             self.pre_feedforward_layernorm = Norm(hidden, epsilon, traits.norm_offset)
             self.post_feedforward_layernorm = Norm(hidden, epsilon, traits.norm_offset)
 
-    def forward(self, x: Tensor, cache: Tensor, rope: Tensor, rows: Rows, last: bool) -> tuple[Tensor, Tensor]:
-        heads, mlp, traits = self.self_attn, self.mlp, self.traits
+    def attend(self, x: Tensor, cache: Tensor, rope: Tensor | None, rows: Rows, narrow: bool) -> tuple[Tensor, Tensor]:
+        return self.attend_to(x, self.input_layernorm, x, cache, rope, rows, narrow)
+
+    def attend_to(
+        self, inputs: Tensor, norm: Norm | None, x: Tensor, cache: Tensor, rope: Tensor | None, rows: Rows, narrow: bool
+    ) -> tuple[Tensor, Tensor]:
+        """As `attend`, with queries, keys and values made from norm(inputs)."""
+        heads, traits = self.self_attn, self.traits
         attended, cache = attention(
-            linear(x, *_inputs_of(heads), live=rows.live, norm=self.input_layernorm),
+            linear(inputs, *_inputs_of(heads), live=rows.live, norm=norm),
             cache,
             rope if self.rotated else None,
             rows,
@@ -89,21 +98,19 @@ class Layer(nn.Module):
             cap=traits.score_cap,
             norms=(heads.q_norm, heads.k_norm) if traits.head_norms else None,
         )
-        # Past the last attention, only the rows that want logits matter.
-        picks, live = (rows.picks, rows.live_picks) if last else (None, rows.live)
+        picks, live = (rows.picks, rows.live_picks) if narrow else (None, rows.live)
         if not traits.output_norms:
-            x = linear(attended, heads.o_proj, live=live, picks=picks, residual=x)
-            inner = linear(
-                x, *_inputs_of(mlp), live=live, norm=self.post_attention_layernorm, activation=traits.activation
-            )
-            return linear(inner, mlp.down_proj, live=live, residual=x), cache
-        x = add_norm(
-            x, linear(attended, heads.o_proj, live=live, picks=picks), live, self.post_attention_layernorm, picks
-        )
-        inner = linear(
-            x, *_inputs_of(mlp), live=live, norm=self.pre_feedforward_layernorm, activation=traits.activation
-        )
-        return add_norm(x, linear(inner, mlp.down_proj, live=live), live, self.post_feedforward_layernorm), cache
+            return linear(attended, heads.o_proj, live=live, picks=picks, residual=x), cache
+        output = linear(attended, heads.o_proj, live=live, picks=picks)
+        return add_norm(x, output, live, self.post_attention_layernorm, picks), cache
+
+    def feed_forward(self, x: Tensor, live: Tensor) -> Tensor:
+        mlp, traits = self.mlp, self.traits
+        norm = self.pre_feedforward_layernorm if traits.output_norms else self.post_attention_layernorm
+        inner = linear(x, *_inputs_of(mlp), live=live, norm=norm, activation=traits.activation)
+        if not traits.output_norms:
+            return linear(inner, mlp.down_proj, live=live, residual=x)
+        return add_norm(x, linear(inner, mlp.down_proj, live=live), live, self.post_feedforward_layernorm)
 
 
 class Body(nn.Module):
@@ -115,29 +122,35 @@ class Body(nn.Module):
         self.norm = Norm(hidden, settings.positive("rms_norm_eps", 1e-6), traits.norm_offset)
 
 
+def read_dimensions(settings: Settings, context: int, traits: Traits) -> Dimensions:
+    if traits.activation == "swiglu":
+        settings.require("hidden_act", "silu", "swish")
+    hidden, heads = settings.size("hidden_size"), settings.size("num_attention_heads", most=1024)
+    window = settings.size("sliding_window") if any(traits.sliding) else 0
+    sizes = Dimensions(
+        vocabulary=settings.size("vocab_size"),
+        context=context,
+        hidden=hidden,
+        layers=settings.size("num_hidden_layers", most=1024),
+        heads=heads,
+        key_heads=settings.size("num_key_value_heads", heads),
+        head_size=settings.size("head_dim", hidden // heads, most=512),
+        window=window if window < context else 0,
+    )
+    if heads % sizes.key_heads:
+        raise UnsupportedModelError(f"num_key_value_heads ({sizes.key_heads}) must divide the heads ({heads})")
+    return sizes
+
+
 class Transformer(CausalModel):
     def __init__(self, settings: Settings, context: int | None, traits: Traits) -> None:
         super().__init__()
-        if traits.activation == "swiglu":
-            settings.require("hidden_act", "silu", "swish")
-        hidden, heads = settings.size("hidden_size"), settings.size("num_attention_heads", most=1024)
         context = settings.context(context)
-        window = settings.size("sliding_window") if any(traits.sliding) else 0
         self.traits = traits
-        self.dimensions = sizes = Dimensions(
-            vocabulary=settings.size("vocab_size"),
-            context=context,
-            layers=settings.size("num_hidden_layers", most=1024),
-            heads=heads,
-            key_heads=settings.size("num_key_value_heads", heads),
-            head_size=settings.size("head_dim", hidden // heads, most=512),
-            window=window if window < context else 0,
-        )
-        if heads % sizes.key_heads:
-            raise UnsupportedModelError(f"num_key_value_heads ({sizes.key_heads}) must divide the heads ({heads})")
+        self.dimensions = sizes = read_dimensions(settings, context, traits)
         self.model = Body(settings, sizes, traits)
         tied = settings.get("tie_word_embeddings", bool, False)
-        self.lm_head = None if tied else Projection(hidden, sizes.vocabulary)
+        self.lm_head = None if tied else Projection(sizes.hidden, sizes.vocabulary)
         rope = traits.rope or rope_settings(settings)
         if not traits.partial_rotation:
             rope.require("partial_rotary_factor", 1)
@@ -145,12 +158,13 @@ class Transformer(CausalModel):
         if traits.sliding_rope:
             self.sliding_rope = nn.Buffer(rope_table(traits.sliding_rope, sizes.head_size, context))
 
-    def forward(self, rows: Rows, caches: list[Tensor], wanted: Tensor | None = None) -> tuple[Tensor, list[Tensor]]:
-        body, traits, updated = self.model, self.traits, []
-        x = embed(body.embed_tokens, rows.tokens, rows.live, traits.embedding_scale)
-        for layer, cache in zip(body.layers, caches, strict=True):
-            rope = self.sliding_rope if layer.sliding and traits.sliding_rope else self.rope
-            x, cache = layer(x, cache, rope, rows, last=layer is body.layers[-1])
-            updated.append(cache)
-        head = self.lm_head or body.embed_tokens
-        return linear(x, head, live=rows.live_picks, norm=body.norm, cap=traits.logit_cap, wanted=wanted), updated
+    @property
+    def parts(self) -> Parts:
+        body, layers = self.model, cast(Sequence[Layer], self.model.layers)
+        return Parts(body.embed_tokens, layers, body.norm, self.lm_head or body.embed_tokens, self.traits.logit_cap)
+
+    def embed(self, rows: Rows) -> Tensor:
+        return embed(self.model.embed_tokens, rows.tokens, rows.live, self.traits.embedding_scale)
+
+    def rope_of(self, layer: int) -> Tensor:
+        return self.sliding_rope if self.traits.sliding_rope and self.traits.sliding[layer] else self.rope

@@ -15,7 +15,7 @@ class Bundle:
         graphs = [graph for lowering in self.manifest.lowerings.values() for graph in lowering.graphs.values()]
         used = {
             TOKENIZER,
-            *filter(None, [self.manifest.bridge, self.manifest.drafter_state]),
+            *filter(None, [self.manifest.bridge, self.manifest.skip_sets, self.manifest.drafter_state]),
             *(graph.file for graph in graphs),
             *(graph.weights.file for graph in graphs if graph.weights),
         }

@@ -9,28 +9,32 @@ from numpy.typing import NDArray
 
 from foretree.runtime.costs import PassCosts
 from foretree.runtime.engines.base import Buffer, Engine, allocate_for
+from foretree.runtime.engines.memory import zeroed_bytes
 from foretree.runtime.feeds import CACHE_BLOCK, KernelFeed, PortableFeed
 from foretree.runtime.lanes import Lane, Row
-from foretree.runtime.manifest import Manifest, ModelFacts
+from foretree.runtime.manifest import ModelFacts
 
 
 class Decoder:
     def __init__(
         self,
         engine: Engine,
-        manifest: Manifest,
         role: str,
+        facts: ModelFacts,
         sizes: Mapping[str, int],
         context: int,
         given: Mapping[str, Buffer],
         costs: PassCosts,
+        lanes: list[Lane] | None = None,
     ) -> None:
-        self.facts: ModelFacts = getattr(manifest, role)
+        """With the `lanes` and caches of another decoder, it runs rows in that one's open slots, and settles none."""
+        manifest = engine.bundle.manifest
+        self.facts = facts
         self.context = min(context, self.facts.context)
         self.costs = costs
         self.widths = sorted(manifest.widths)
         self.span, self.max_picks = self.widths[-1], manifest.max_picks
-        self.lanes = [Lane(index, self.span) for index in range(sizes["sequences"])]
+        self.lanes = lanes or [Lane(index, self.span) for index in range(sizes["sequences"])]
 
         self._feed = (PortableFeed if engine.portable else KernelFeed)(
             self.lanes, self.context, self.span, self.facts.window
@@ -38,12 +42,18 @@ class Decoder:
         sizes = {**sizes, **self._feed.sizes}
         frozen = [sizes | {"rows": width, "picked": min(width, self.max_picks)} for width in self.widths]
         self.buffers = allocate_for(engine, role, frozen[-1], given)
-        self.buffers = allocate_for(engine, f"{role}_commit", sizes, self.buffers)
         if not engine.portable and self.buffers["mask"].shape[1] != self.span:
             raise engine.bundle.damaged("its widths do not match its graphs")
         self.caches = [name for name in self.buffers if name.startswith("cache.")]
         self._passes = [engine.bind(role, width, self.buffers) for width in frozen]
-        self._commit = engine.bind(f"{role}_commit", sizes, self.buffers)
+        if lanes is None:
+            self.buffers = allocate_for(engine, f"{role}_commit", sizes, self.buffers)
+            self._commit = engine.bind(f"{role}_commit", sizes, self.buffers)
+        self.keeps_states = "states" in engine.graphs[role].outputs
+        self._last_rows: Sequence[Row] = ()
+        for lane in self.lanes if self.keeps_states else ():
+            size = self.buffers["states"].shape[1]
+            lane.states = zeroed_bytes((self.context + self.span) * size * 4).view(np.float32).reshape(-1, size)
 
     def run(self, rows: Sequence[Row]) -> None:
         """One pass, at the smallest width that fits. The logits of the rows that want them come out in order."""
@@ -57,6 +67,7 @@ class Decoder:
             buffers["live_picks"].host[0] = len(picks)
         self._feed.write_rows(buffers, rows, self.widths[fitting])
         self._passes[fitting]()
+        self._last_rows = rows
         if rows:
             lengths = [len(lane.tokens) for lane in {row.lane for row in rows}]
             self.costs.observe(count, lengths, time.perf_counter() - start)
@@ -66,6 +77,11 @@ class Decoder:
         for _ in self._feed.write_commits(self.buffers, paths):
             self._commit()
         for lane, slots in paths.items():
+            if self.keeps_states:  # the path's rows were all in the last pass
+                rows = {row.slot: at for at, row in enumerate(self._last_rows) if row.lane is lane}
+                lane.states[len(lane.tokens) :][: len(slots)] = self.buffers["states"].host[
+                    [rows[slot] for slot in slots]
+                ]
             lane.tokens += [lane.open_tokens[slot] for slot in slots]
             lane.discard_open()
 
@@ -84,6 +100,7 @@ class Decoder:
             start = len(lane.tokens) // CACHE_BLOCK * CACHE_BLOCK
             for name in self.caches:
                 self.write_cache(name, lane, start, shared[donor], self.read_cache(name, donor, start, shared[donor]))
+            lane.states[start : shared[donor]] = donor.states[start : shared[donor]]
             lane.tokens = donor.tokens[: shared[donor]]
 
     def read_cache(self, name: str, lane: Lane, start: int, end: int) -> NDArray[np.uint8]:

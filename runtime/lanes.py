@@ -12,8 +12,10 @@ class Lane:
     def __init__(self, index: int, span: int) -> None:
         self.index = index
         self.tokens: list[int] = []
+        self.states = np.zeros((0, 0), np.float32)  # of each settled token, if a head reads them
         self.last_seated = 0
         self.open_tokens: list[int] = []
+        self.parents: list[int] = []
         self.depths: list[int] = []
         self.masks = np.zeros((span + 1, span), np.bool_)  # the last stays empty: it is the mask of parent -1
 
@@ -21,6 +23,7 @@ class Lane:
         """Takes the next open slot for a child of `parent`, or of the settled tokens if that is -1."""
         slot = len(self.open_tokens)
         self.open_tokens.append(token)
+        self.parents.append(parent)
         self.depths.append(self.depths[parent] + 1 if parent >= 0 else 0)
         self.masks[slot] = self.masks[parent]
         self.masks[slot, slot] = True
@@ -33,6 +36,7 @@ class Lane:
 
     def discard_open(self) -> None:
         self.open_tokens.clear()
+        self.parents.clear()
         self.depths.clear()
 
     def shared_length(self, tokens: Sequence[int]) -> int:

@@ -7,13 +7,12 @@ from typing import NamedTuple
 
 from foretree.runtime.costs import PassCosts
 from foretree.runtime.decoder import Decoder
-from foretree.runtime.drafters.bridge import Bridge, TokenizerBridge
-from foretree.runtime.drafters.draft_passes import DraftPasses
+from foretree.runtime.drafters.model import ModelDrafter
+from foretree.runtime.drafters.networks import open_network
 from foretree.runtime.drafters.roster import Roster
 from foretree.runtime.engines.base import Engine
 from foretree.runtime.lanes import Row
-from foretree.runtime.manifest import ModelFacts
-from foretree.runtime.noise import Noise, TranslatedNoise
+from foretree.runtime.noise import Noise
 from foretree.runtime.policy.planner import Planner
 from foretree.runtime.rules.sampled_round import SampledRound
 from foretree.runtime.sampler import log_softmax
@@ -35,12 +34,13 @@ class Loop:
         vocabulary = manifest.target.vocabulary
         noise = Noise(engine, lanes, vocabulary)
         sizes = noise.sizes | {"sequences": lanes}
-        self.target = Decoder(engine, manifest, "target", sizes, context, {}, PassCosts(engine, manifest.target))
+        self.target = Decoder(engine, "target", manifest.target, sizes, context, {}, PassCosts(engine, manifest.target))
         self.planner = Planner(self.target.costs, noise, manifest.max_picks, vocabulary)
         self._verifier = Verifier(engine, self.target, noise)
-        self.draft = self._draft_passes(engine, manifest.draft, noise, sizes, context) if manifest.draft else None
+        self.network = open_network(engine, self.target, noise)
+        self.draft = self.network.passes if isinstance(self.network, ModelDrafter) else None  # if it reads tokens alone
         self.decoders = {"target": self.target} | ({"draft": self.draft.decoder} if self.draft else {})
-        self.roster = Roster(manifest, self.draft)
+        self.roster = Roster(manifest, self.network)
         self.on_round: Callable[[Round], object] | None = None  # for `foretree bench`
         self._seatings = itertools.count(1)
         engine.start()
@@ -52,7 +52,8 @@ class Loop:
         shared = {
             self.target.lanes[index]: self.target.lanes[index].shared_length(sequence.tokens) for index in free_lanes
         }
-        lane = max(shared, key=lambda lane: (shared[lane] * (2 * shared[lane] > len(lane.tokens)), -lane.last_seated))
+        continued = {lane: count * (2 * count > len(lane.tokens)) for lane, count in shared.items()}
+        lane = max(shared, key=lambda lane: (continued[lane], -lane.last_seated, -len(lane.tokens)))
         self.target.reuse(lane, sequence.tokens)
         sequence.lane, lane.last_seated = lane.index, next(self._seatings)
         if not sequence.stats.rounds:
@@ -94,18 +95,6 @@ class Loop:
         self.target.reset()
         self.planner.reset()
         self.roster.reset()
-
-    def _draft_passes(
-        self, engine: Engine, facts: ModelFacts, noise: Noise, sizes: dict[str, int], context: int
-    ) -> DraftPasses:
-        bundle, vocabularies = engine.bundle, (self.target.facts.vocabulary, facts.vocabulary)
-        bridge = Bridge(*vocabularies)
-        if bundle.manifest.bridge:
-            bridge = translating = TokenizerBridge(*vocabularies, bundle.folder / bundle.manifest.bridge)
-            noise = TranslatedNoise(engine, sizes["sequences"], noise, translating.to_target)
-        costs = PassCosts(engine, facts, like=self.target.costs)
-        decoder = Decoder(engine, bundle.manifest, "draft", sizes, context, {"noise": noise.table}, costs)
-        return DraftPasses(decoder, noise, bridge)
 
     def _unread(self, sequence: Sequence) -> list[int]:
         return sequence.tokens[len(self.target.lanes[sequence.lane].tokens) :]

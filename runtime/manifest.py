@@ -98,12 +98,23 @@ class ModelFacts(Record):
     architecture: str
     vocabulary: Size
     context: Annotated[int, Field(gt=0, le=MAX_CONTEXT)]
-    layers: Size
+    layers: NonNegativeInt  # that have a KV cache
     heads: Size
     key_heads: Size
     head_size: Size
     window: NonNegativeInt = 0  # of the layers that have a sliding one
     parameters: Size
+
+
+class DraftFacts(ModelFacts):
+    kind: Literal["model", "pard", "eagle", "eagle3", "medusa", "mlp", "exit", "skip"] = "model"
+    stages: Annotated[int, Field(ge=0, le=64)] = 0  # of a head that has a graph for each depth
+    mask_token: NonNegativeInt = 0  # of "pard"
+    pays: bool = True  # unless the export measured otherwise
+
+    @property
+    def is_self(self) -> bool:
+        return self.kind in ("exit", "skip")
 
 
 class Text(Record):
@@ -120,8 +131,9 @@ class Manifest(Record):
     widths: Annotated[list[Annotated[int, Field(gt=0, le=4096)]], Field(min_length=1)]
     max_picks: Annotated[int, Field(gt=0, le=4096)]
     target: ModelFacts
-    draft: ModelFacts | None = None
+    draft: DraftFacts | None = None
     bridge: RelativePath | None = None  # between the two vocabularies, if they differ
+    skip_sets: RelativePath | None = None
     drafter_state: RelativePath | None = None
     text: Text
     backends: Annotated[list[BackendName], Field(min_length=1)]  # that the export named
@@ -130,8 +142,11 @@ class Manifest(Record):
 
     @property
     def has_good_draft(self) -> bool:
-        """A small one with the target's tokenizer, beside which the tables add less than they cost."""
-        return self.draft is not None and self.bridge is None and 6 * self.draft.parameters < self.target.parameters
+        """A small model with the target's tokenizer, beside which the tables add less than they cost."""
+        draft = self.draft
+        return bool(
+            draft and draft.kind == "model" and not self.bridge and 6 * draft.parameters < self.target.parameters
+        )
 
 
 def damaged(folder: Path, cause: object) -> ForetreeError:

@@ -218,7 +218,9 @@ class Model:
 
     def _cache_owner(self) -> str:
         graphs, files = self._engine.graphs.values(), self._manifest.files
-        return " ".join(sorted(files[graph.weights.file].sha256 for graph in graphs if graph.weights))
+        # The target's graph too, since it decides which states are kept.
+        used = {graph.weights.file for graph in graphs if graph.weights} | {self._engine.graphs["target"].file}
+        return " ".join(sorted(files[name].sha256 for name in used))
 
     def _teach_drafters(self, corpus: object, state: PathLike | None) -> None:
         assert self._roster

@@ -28,6 +28,8 @@ def save_prefix(path: Path, owner: str, texts: Mapping[str, tuple[Decoder, list[
             while unread := tokens[len(lane.tokens) :]:
                 decoder.prefill(lane, unread[: decoder.span])
             yield f"{role}/tokens", np.array(tokens, np.int32)
+            if decoder.keeps_states:
+                yield f"{role}/states", lane.states[: len(tokens)]
             for name in decoder.caches:
                 yield f"{role}/{name}", decoder.read_cache(name, lane, 0, len(tokens))
 
@@ -48,4 +50,6 @@ def load_prefix(path: Path, owner: str, decoders: Mapping[str, Decoder]) -> None
             lane.tokens.clear()
             for name in decoder.caches:
                 decoder.write_cache(name, lane, 0, len(tokens), checked(arrays[f"{role}/{name}"], np.uint8, None, None))
+            if decoder.keeps_states:
+                lane.states[: len(tokens)] = checked(arrays[f"{role}/states"], np.float32, len(tokens), None)
             lane.tokens = tokens

@@ -1,38 +1,22 @@
 """Walks a tree from its root, emitting what the target would have written, for as long as it was guessed."""
 
-import bisect
 from collections.abc import Mapping
 
 from foretree.runtime.decoder import Decoder
-from foretree.runtime.engines.base import Buffer, Engine, allocate_for
+from foretree.runtime.engines.base import Engine
+from foretree.runtime.frozen import FrozenGraph
 from foretree.runtime.noise import Noise
 from foretree.runtime.rules.sampled_round import SampledRound
 from foretree.runtime.sampler import top_logprobs
 from foretree.runtime.tree import Node
 
 
-class _LogitsGraph:
-    """A graph over the target's logits, frozen at each width."""
-
-    def __init__(self, engine: Engine, name: str, target: Decoder, noise: Noise) -> None:
-        self._widths = sorted({min(width, target.max_picks) for width in target.widths})
-        frozen = [noise.sizes | {"picked": width} for width in self._widths]
-        given = {"noise": noise.table, "logits": target.buffers["logits"]}
-        self.buffers: Mapping[str, Buffer] = allocate_for(engine, name, frozen[-1], given)
-        self._graphs = [engine.bind(name, sizes, self.buffers) for sizes in frozen]
-
-    def run(self, rows: int, *outputs: str) -> list[list]:  # type: ignore[type-arg]
-        if "live_picks" in self.buffers:
-            self.buffers["live_picks"].host[0] = rows
-        self._graphs[bisect.bisect_left(self._widths, rows)]()
-        return [self.buffers[name].host[:rows].tolist() for name in outputs]
-
-
 class Verifier:
     def __init__(self, engine: Engine, target: Decoder, noise: Noise) -> None:
         self._noise = noise
         self._logits = target.buffers["logits"]
-        self._verify, self._top = (_LogitsGraph(engine, name, target, noise) for name in ("verify", "top"))
+        given = {"noise": noise.table, "logits": self._logits}
+        self._verify, self._top = (FrozenGraph(engine, name, noise.sizes, given) for name in ("verify", "top"))
 
     def verify(self, nodes: list[Node], sampled: Mapping[Node, SampledRound]) -> dict[Node, list[Node]]:
         """`nodes` are the rows of the target's logits. Emits each root's tokens, and returns its accepted path."""

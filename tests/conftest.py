@@ -14,6 +14,7 @@ import pytest
 import transformers
 
 import foretree
+import heads
 import support
 from foretree.cli import main
 from foretree.export import export
@@ -119,5 +120,26 @@ def families(tmp_path_factory):
         checkpoint = support.save(support.tiny_model(family=family, **support.FAMILIES[family]), folder / "checkpoint")
         settings = {"quant": quant, "backend": "cpu,onnx", "precision": "fp32" if quant == "none" else "fp16"}
         return checkpoint, export(checkpoint, folder / "bundle", progress=False, **settings)
+
+    return exported
+
+
+@pytest.fixture(scope="session")
+def deep_checkpoint(tmp_path_factory):
+    return support.save(heads.deep_model(), tmp_path_factory.mktemp("deep"))
+
+
+@pytest.fixture(scope="session")
+def headed(tmp_path_factory, deep_checkpoint):
+    """A bundle with a random head of some kind, or with a draft that begins with "self:"."""
+
+    @functools.cache
+    def exported(kind, quant):
+        folder = tmp_path_factory.mktemp("headed")
+        if kind.startswith("self:"):
+            return export(deep_checkpoint, folder / "bundle", draft=kind, quant=quant, progress=False)
+        settings = {"quant": quant, "backend": "cpu,onnx", "precision": "fp32" if quant == "none" else "fp16"}
+        head = heads.save_head(kind, folder / "head")
+        return export(deep_checkpoint, folder / "bundle", draft=head, progress=False, **settings)
 
     return exported

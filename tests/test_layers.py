@@ -10,10 +10,6 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 HEAVY = ("torch", "transformers", "onnx", "onnx_ir", "onnxscript", "huggingface_hub", "safetensors")
-RUNTIME_FORMATS = [
-    f"foretree.runtime.{name}"
-    for name in ("manifest", "errors", "checks", "options", "model", "archives", "drafters.bridge", "text.spelling")
-]
 ALLOWED = {
     "models": ["torch"],
     "graphs": ["torch", "foretree.models"],
@@ -23,9 +19,10 @@ ALLOWED = {
         "foretree.graphs",
         "foretree.models",
         "foretree.kernels",
-        *RUNTIME_FORMATS,
+        "foretree.runtime",
     ],
     "runtime": ["foretree.kernels"],
+    "train": ["torch", "safetensors", "foretree.export", "foretree.models", "foretree.runtime"],
 }
 
 

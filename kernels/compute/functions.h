@@ -51,6 +51,14 @@ FORETREE_INLINE Lanes gelu(Lanes x) {
   return x / (splat(1) + exp(inner));
 }
 
+// The erf form, within 2e-7 * |x| (Abramowitz and Stegun, 7.1.26).
+FORETREE_INLINE Lanes exact_gelu(Lanes x) {
+  const Lanes t = splat(1) / fma(abs(x), splat(0.3275911f * 0.70710678f), splat(1));
+  Lanes series = splat(1.061405429f);
+  for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) series = fma(series, t, splat(term));
+  return fma(abs(x) * splat(-0.5f), series * t * exp(x * x * splat(-0.5f)), max(x, splat(0)));
+}
+
 // cap * tanh(x / cap)
 FORETREE_INLINE Lanes soft_cap(Lanes x, float cap) {
   const Lanes power = exp(x * splat(2 / cap));

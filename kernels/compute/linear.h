@@ -69,6 +69,7 @@ inline void write_outputs(const Linear& op, int panel, int first_row, int rows, 
       write(panel * kLanes, (op.activation == Activation::kSwiGlu ? silu(low) : gelu(low)) * high);
     } else {
       if (op.activation == Activation::kGelu) low = gelu(low), high = gelu(high);
+      if (op.activation == Activation::kSilu) low = silu(low), high = silu(high);
       if (op.activation == Activation::kSoftCap) low = soft_cap(low, op.cap), high = soft_cap(high, op.cap);
       write(panel * kPanel, low);
       write(panel * kPanel + kLanes, high);

@@ -1,7 +1,7 @@
 // Norms of one row, and the operator that adds a normalised row to the residual stream.
 #pragma once
+#include "compute/functions.h"
 #include "kernels.h"
-#include "simd/lanes.h"
 
 namespace foretree::FORETREE_SET {
 
@@ -32,11 +32,14 @@ class NormalisedRow {
 inline void add_norm(const AddNorm& op) {
   for (size_t row = 0; row < size_t(op.rows); ++row) {
     const NormalisedRow input(op.input + row * op.size, op.size, op.norm, op.epsilon);
-    const float* residual = op.residual + (op.picks ? op.picks[row] : row) * op.size;
+    const size_t residual = (op.picks ? op.picks[row] : row) * op.size;
     for (int i = 0; i < op.size; i += kLanes) {
       const int count = op.size - i;
-      const Lanes value = op.gain ? input.at(i) * load_some(op.gain + i, count) : input.at(i);
-      store_some(op.output + row * op.size + i, value + load_some(residual + i, count), count);
+      Lanes value = op.gain ? input.at(i) * load_some(op.gain + i, count) : input.at(i);
+      if (op.shift) value = value + load_some(op.shift + i, count);
+      if (op.gelu) value = exact_gelu(value);
+      if (op.residual) value = value + load_some(op.residual + residual + i, count);
+      store_some(op.output + row * op.size + i, value, count);
     }
   }
 }

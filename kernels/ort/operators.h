@@ -71,7 +71,7 @@ struct LinearOperator {
     settings.outputs = attributes.integer("columns", 1, kMaxSize);
     settings.norm = Norm(attributes.integer("norm", 0, int(Norm::kLayer)));
     settings.epsilon = attributes.real("epsilon");
-    settings.activation = Activation(attributes.integer("activation", 0, int(Activation::kSoftCap)));
+    settings.activation = Activation(attributes.integer("activation", 0, int(Activation::kSilu)));
     if (settings.activation == Activation::kSoftCap) settings.cap = attributes.real("cap");
   }
 
@@ -93,20 +93,22 @@ struct LinearOperator {
     op.wanted = call.next({op.matrix.panels}, "the wanted panels").as<uint8_t>();
     require(!op.wanted || !is_gated(op.activation), "a gated product computes every panel");
     op.output = call.output<float>(0, {width, op.outputs});
-    call.reading(op.matrix);
+    if (op.rows) call.reading(op.matrix);
     kernels.linear(op, call.pool());
   }
 };
 
 struct AddNormOperator {
   static constexpr const char* kName = "AddNorm";
-  static constexpr Input kInputs[] = {{kFloat}, {kFloat}, {kInt32}, {kInt32, kOptional}, {kFloat, kOptional}};
+  static constexpr Input kInputs[] = {
+      {kFloat}, {kFloat, kOptional}, {kInt32}, {kInt32, kOptional}, {kFloat, kOptional}, {kFloat, kOptional}};
   static constexpr Type kOutputs[] = {kFloat};
   AddNorm settings = {};
 
   explicit AddNormOperator(const Attributes& attributes) {
     settings.norm = Norm(attributes.integer("norm", 0, int(Norm::kLayer)));
     settings.epsilon = attributes.real("epsilon");
+    settings.gelu = attributes.integer("gelu", 0, 1);
   }
 
   void run(Call& call, const Kernels& kernels) const {
@@ -116,9 +118,12 @@ struct AddNormOperator {
     op.input = input.as<float>(), op.residual = residual.as<float>(), op.size = input[1];
     op.rows = call.next_live(input[0]);
     const Tensor picks = call.next({input[0]}, "the picks");
-    if (picks.present()) op.picks = indices(picks, op.rows, residual[0], "a picked row is out of range");
-    require(picks.present() || op.rows <= residual[0], "wrong shape of the residual");
+    if (residual.present()) {
+      if (picks.present()) op.picks = indices(picks, op.rows, residual[0], "a picked row is out of range");
+      require(picks.present() || op.rows <= residual[0], "wrong shape of the residual");
+    }
     op.gain = call.next({op.size}, "the gain").as<float>();
+    op.shift = call.next({op.size}, "the shift").as<float>();
     op.output = call.output<float>(0, {input[0], op.size});
     kernels.add_norm(op);
   }

@@ -17,6 +17,7 @@ class Drafter(ABC):
     """Only `guess` is required. One thread at a time calls these methods."""
 
     needs_top = False  # whether `observe` reads Node.top
+    sees_noise = False  # whether its chances already allow for the noise that a sampled token is chosen by
     trust = 1.0  # its first weight against other drafters, until their records tell
 
     @property

@@ -13,8 +13,6 @@ MAX_PIECES = 8  # draft tokens for one of the target's
 class Bridge:
     """For a shared tokenizer, though either vocabulary may be padded further."""
 
-    to_target: NDArray[np.int32] | None = None
-
     def __init__(self, target_size: int, draft_size: int) -> None:
         self._target_size, self._draft_size = target_size, draft_size
 
@@ -29,11 +27,8 @@ class Bridge:
         return np.pad(shared, (0, self._target_size - len(shared)), constant_values=-np.inf)
 
 
-class TokenizerBridge(Bridge):
-    """The draft reads each target token as the pieces that spell it, and its guess stands for its own first piece.
-
-    Tokens are never merged across a boundary, so nothing that is settled has to be read again.
-    """
+class ReducedBridge(Bridge):
+    """For a head that reads the target's tokens, but scores only some."""
 
     to_target: NDArray[np.int32]
 
@@ -41,6 +36,28 @@ class TokenizerBridge(Bridge):
         super().__init__(target_size, draft_size)
         with read_archive(path, "vocabulary bridge", "") as arrays:
             self.to_target = checked(arrays["to_target"], np.int32, draft_size, below=target_size)
+
+    def to_draft(self, tokens: list[int]) -> list[int]:
+        return tokens
+
+    def guesses(self, tokens: list[int], chances: list[float]) -> list[tuple[int, float]]:
+        return list(zip(self.to_target[tokens].tolist(), chances, strict=True))
+
+    def logits(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
+        widened = np.full(self._target_size, -np.inf, np.float32)
+        widened[self.to_target] = logits
+        return widened
+
+
+class TokenizerBridge(ReducedBridge):
+    """The draft reads each target token as the pieces that spell it, and its guess stands for its own first piece.
+
+    Tokens are never merged across a boundary, so nothing that is settled has to be read again.
+    """
+
+    def __init__(self, target_size: int, draft_size: int, path: Path) -> None:
+        super().__init__(target_size, draft_size, path)
+        with read_archive(path, "vocabulary bridge", "") as arrays:
             self._pieces = checked(arrays["pieces"], np.int32, target_size, MAX_PIECES, below=draft_size)
             self._counts = checked(arrays["counts"], np.int32, target_size, below=MAX_PIECES + 1).clip(1)
 

@@ -27,9 +27,10 @@ class _Reader:
 
 
 class DraftPasses:
-    def __init__(self, decoder: Decoder, noise: Noise, bridge: Bridge) -> None:
+    def __init__(self, decoder: Decoder, noise: Noise, bridge: Bridge, first: int = 0) -> None:
+        """The draft's text begins at the sequence's token number `first`."""
         self.decoder, self.bridge = decoder, bridge
-        self._noise = noise
+        self._noise, self._first = noise, first
         self._readers: dict[int, _Reader] = {}
 
     def run(self, nodes: list[Node]) -> list[Node]:
@@ -88,6 +89,10 @@ class DraftPasses:
     def tokens_of(self, sequence: Sequence) -> list[int]:
         return self._reader(sequence).tokens
 
+    def reset(self) -> None:
+        self.decoder.reset()
+        self.forget_readers()
+
     def forget_readers(self) -> None:
         """For when the cache has been written behind their backs."""
         self._readers.clear()
@@ -95,7 +100,7 @@ class DraftPasses:
     def _reader(self, sequence: Sequence) -> _Reader:
         reader, count = self._readers.get(sequence.lane), len(sequence.tokens)
         if reader is None or reader.sequence() is not sequence:
-            lane, tokens = self.decoder.lanes[sequence.lane], self.bridge.to_draft(sequence.tokens)
+            lane, tokens = self.decoder.lanes[sequence.lane], self.bridge.to_draft(sequence.tokens[self._first :])
             self.decoder.reuse(lane, tokens)
             reader = self._readers[sequence.lane] = _Reader(lane, weakref.ref(sequence), tokens, count)
         elif reader.translated < count:

@@ -1,13 +1,16 @@
 """Drafts with a small model that sees the target's noise: with its whole head, or a trimmed one (FR-Spec)."""
 
 import weakref
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 
 from foretree.kernels.layout import PANEL
-from foretree.runtime.drafters.base import Drafter, Guesses
+from foretree.runtime.costs import PassCosts
+from foretree.runtime.decoder import Decoder
 from foretree.runtime.drafters.draft_passes import DraftPasses
+from foretree.runtime.drafters.network import NetworkDrafter, Read, Setting, T
 from foretree.runtime.sequence import Sequence
 from foretree.runtime.tree import Node
 
@@ -15,23 +18,22 @@ FREQUENT_SHARE = 0.25  # of the vocabulary. Tokenizers number their tokens rough
 FOREIGN_SHARE = 0.35  # of recent tokens being infrequent, past which the whole head is used
 
 
-class ModelDrafter(Drafter):
+class ModelDrafter(NetworkDrafter):
     name = "model"
-    trust = 5.0
 
-    def __init__(self, passes: DraftPasses) -> None:
-        self.passes = passes
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        engine, facts, target, noise, bridge = setting
+        costs = PassCosts(engine, facts, like=target.costs)
+        decoder = Decoder(engine, "draft", facts, setting.sizes, target.context, {"noise": noise.table}, costs)
+        self.passes = DraftPasses(decoder, noise, bridge)
 
-    def guess(self, nodes: list[Node]) -> list[Guesses]:
-        asked, buffers = self._run(nodes), self.passes.decoder.buffers
-        tokens, chances = (buffers[name].host[: len(asked)].tolist() for name in ("guesses", "chances"))
-        guesses = {node: self.passes.bridge.guesses(tokens[row], chances[row]) for row, node in enumerate(asked)}
-        return [guesses.get(node, []) for node in nodes]
-
-    def logits(self, nodes: list[Node]) -> list[NDArray[np.float32] | None]:
-        logits = self.passes.decoder.buffers["logits"]
-        rows = {node: self.passes.bridge.logits(logits.fetch(row)) for row, node in enumerate(self._run(nodes))}
-        return [rows.get(node) for node in nodes]
+    def run(self, nodes: list[Node], read: Read[T]) -> Mapping[Node, T]:
+        buffers = self.passes.decoder.buffers
+        if wanted := buffers.get("wanted"):  # only our kernels can skip a part of the head
+            self._mark(wanted.host, nodes)
+        asked = self.passes.run(nodes)
+        return dict(zip(asked, read(buffers, len(asked)), strict=True))
 
     def observe(self, root: Node, emitted: list[int]) -> None:
         self.passes.settle(root, emitted)
@@ -46,13 +48,7 @@ class ModelDrafter(Drafter):
         self.passes.catch_up(sequence)
 
     def reset(self) -> None:
-        self.passes.decoder.reset()
-        self.passes.forget_readers()
-
-    def _run(self, nodes: list[Node]) -> list[Node]:
-        if wanted := self.passes.decoder.buffers.get("wanted"):  # only our kernels can skip a part of the head
-            self._mark(wanted.host, nodes)
-        return self.passes.run(nodes)
+        self.passes.reset()
 
     def _mark(self, wanted: NDArray[np.bool_], nodes: list[Node]) -> None:
         wanted[:] = True
@@ -63,8 +59,8 @@ class TrimmedDrafter(ModelDrafter):
 
     name = "trimmed"
 
-    def __init__(self, passes: DraftPasses) -> None:
-        super().__init__(passes)
+    def __init__(self, whole: ModelDrafter) -> None:
+        self.passes, self._bridge = whole.passes, whole._bridge
         self._marks: weakref.WeakKeyDictionary[Sequence, tuple[int, NDArray[np.bool_], bool]] = (
             weakref.WeakKeyDictionary()
         )

@@ -45,8 +45,9 @@ class PhraseDrafter(Drafter):
 
     def observe(self, root: Node, emitted: list[int]) -> None:
         corrected, waiting = dict(root.follow(emitted)), [root]
+        author = next((drafter.name for drafter in root.sequence.playing if drafter.sees_noise), "")
         for node in waiting:
-            if offer := node.offers.get("model") or node.offers.get("trimmed"):
+            if offer := node.offers.get(author):
                 token = corrected.get(node, max(offer, key=offer.__getitem__))
                 self._pool.add([node.token], token)
                 self._pool.add(node.ending(2), token)

@@ -5,11 +5,12 @@ from pathlib import Path
 from foretree.runtime.archives import Arrays, read_archive, write_archive
 from foretree.runtime.checks import choice
 from foretree.runtime.drafters.base import Drafter, LearningDrafter
-from foretree.runtime.drafters.draft_passes import DraftPasses
 from foretree.runtime.drafters.forced import ForcedDrafter
 from foretree.runtime.drafters.lookahead import JacobiDrafter, LookaheadDrafter
 from foretree.runtime.drafters.lookup import CopyDrafter, LookupDrafter
 from foretree.runtime.drafters.model import ModelDrafter, TrimmedDrafter
+from foretree.runtime.drafters.network import NetworkDrafter
+from foretree.runtime.drafters.networks import KINDS
 from foretree.runtime.drafters.ngram import NgramDrafter
 from foretree.runtime.drafters.phrases import PhraseDrafter
 from foretree.runtime.drafters.recycling import RecyclingDrafter
@@ -21,17 +22,22 @@ from foretree.runtime.options import Options
 # Those that earn their place in "auto": see docs/methods.md.
 COPIERS, TABLES = ("suffix", "history", "corpus"), ("recycling", "ngram")
 NO_DRAFT = "this bundle has no draft model: export it with --draft"
-ABSENT = {"model": NO_DRAFT, "trimmed": NO_DRAFT, "phrases": NO_DRAFT, "corpus": "no corpus was given at load"}
+ABSENT = dict.fromkeys(KINDS, "this bundle holds no such drafter: export it with --draft")
+ABSENT |= {"model": NO_DRAFT, "trimmed": NO_DRAFT, "phrases": NO_DRAFT, "corpus": "no corpus was given at load"}
 
 
 class Roster:
-    def __init__(self, manifest: Manifest, draft: DraftPasses | None) -> None:
+    def __init__(self, manifest: Manifest, network: NetworkDrafter | None) -> None:
         vocabulary = manifest.target.vocabulary
-        self._auto = [*COPIERS, *(() if manifest.has_good_draft else TABLES), "model"]
+        self._auto = [*COPIERS, *(() if manifest.has_good_draft else TABLES)]
         drafters = [SuffixDrafter(), HistoryDrafter(), NgramDrafter(vocabulary), RecyclingDrafter(vocabulary)]
         drafters += [LookupDrafter(), CopyDrafter(), LookaheadDrafter(), JacobiDrafter()]
-        if draft:
-            drafters += [ModelDrafter(draft), TrimmedDrafter(draft), PhraseDrafter()]
+        self._network = network
+        if network and manifest.draft:
+            self._auto += [network.name] * manifest.draft.pays
+            drafters.append(network)
+        if type(network) is ModelDrafter:
+            drafters += [TrimmedDrafter(network), PhraseDrafter()]
         self.drafters: dict[str, Drafter] = {drafter.name: drafter for drafter in drafters}
         self._forced = ForcedDrafter()
         self._learning = [drafter for drafter in drafters if isinstance(drafter, LearningDrafter)]
@@ -42,6 +48,7 @@ class Roster:
         auto = [self.drafters[name] for name in self._auto if name in self.drafters]
         named = {"auto": auto[-1:] if options.verify != "keyed" else auto, "off": []}
         named |= {name: [own] for name, own in self.drafters.items()}
+        named |= {"model": [self._network]} if self._network else {}
         chosen: dict[str, Drafter] = {}
         for item in wanted if isinstance(wanted, list | tuple) else [wanted]:
             if isinstance(item, Drafter):

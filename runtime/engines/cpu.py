@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from foretree import kernels
 from foretree.runtime.bundle import Bundle
@@ -42,6 +43,7 @@ class CpuEngine(StockEngine):
     def __init__(self, bundle: Bundle, threads: int) -> None:
         super().__init__(bundle, threads)
         self.instruction_set = instruction_set()
+        self._files: dict[str, NDArray[np.uint8]] = {}  # several graphs may use one
         self._weights: list[Any] = []  # the sessions only borrow them
 
     def start(self) -> None:
@@ -51,6 +53,7 @@ class CpuEngine(StockEngine):
     def close(self) -> None:
         super().close()
         self._weights.clear()
+        self._files.clear()
 
     def _options(self, graph: Graph) -> Any:
         options = kernel_session_options(threads=1)
@@ -59,7 +62,9 @@ class CpuEngine(StockEngine):
         return options
 
     def _lend_weights(self, weights: Weights, options: Any) -> None:
-        memory = read_file(self.bundle.folder / weights.file, self._threads)
+        if weights.file not in self._files:
+            self._files[weights.file] = read_file(self.bundle.folder / weights.file, self._threads)
+        memory = self._files[weights.file]
         for name, tensor in weights.tensors.items():
             array = np.frombuffer(memory.data, tensor.dtype, math.prod(tensor.shape), tensor.offset)
             value = onnxruntime.OrtValue.ortvalue_from_numpy(array.reshape(tensor.shape))

@@ -6,6 +6,7 @@ of these". So agreement and contradiction get the weight that they earn, and so 
 
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,10 +19,16 @@ MEMORY = 0.997
 BIAS, NOISE, FIRST_DRAFTER = 0, 1, 2  # then, for each drafter, its log-odds and whether it offers the token
 
 
+class Standing(NamedTuple):
+    """What a drafter says of itself."""
+
+    trust: float
+    sees_noise: bool
+
+
 class _Regression:
-    def __init__(self, trusts: list[float]) -> None:
-        # A draft model's estimates already hold the noise.
-        self.weights = [-SUPPORT - 0.3 * (len(trusts) - 1), 0.6 if max(trusts) <= 1 else 0.1]
+    def __init__(self, trusts: list[float], noise_is_seen: bool) -> None:
+        self.weights = [-SUPPORT - 0.3 * (len(trusts) - 1), 0.1 if noise_is_seen else 0.6]
         for trust in trusts:
             self.weights += [math.sqrt(trust / sum(trusts)), SUPPORT]
         self._firmness = np.diag([1.0, 20.0, *[20.0, 1.5] * len(trusts)])
@@ -39,8 +46,8 @@ class _Regression:
 
 
 class Calibration:
-    def __init__(self, noise: Noise, trusts: Mapping[str, float]) -> None:
-        self._noise, self._trusts = noise, trusts
+    def __init__(self, noise: Noise, standings: Mapping[str, Standing]) -> None:
+        self._noise, self._standings = noise, standings
         self._regressions: dict[tuple[object, ...], _Regression] = {}
 
     def rate_children(self, node: Node) -> None:
@@ -76,13 +83,15 @@ class Calibration:
         self._regression(node, names).learn(np.array(list(rows.values())), outcome)
 
     def _noise_after(self, node: Node, names: list[str]) -> np.ndarray | None:
-        """None where it could only upset the order of a draft model's guesses, which already hold it."""
-        if not node.sequence.options.temperature or names in (["model"], ["trimmed"]):
+        """None where it could only upset the order of guesses that already hold it."""
+        if not node.sequence.options.temperature or all(self._standings[name].sees_noise for name in names):
             return None
         return self._noise.at(node.sequence, node.position + 1)
 
     def _regression(self, node: Node, names: list[str]) -> _Regression:
         key = (node.sequence.options.temperature > 0, *names)
         if (regression := self._regressions.get(key)) is None:
-            regression = self._regressions[key] = _Regression([self._trusts[name] for name in names])
+            own = [self._standings[name] for name in names]
+            regression = _Regression([each.trust for each in own], any(each.sees_noise for each in own))
+            self._regressions[key] = regression
         return regression

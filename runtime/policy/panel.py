@@ -15,7 +15,7 @@ import numpy as np
 
 from foretree.runtime.drafters.base import Drafter, Guesses
 from foretree.runtime.noise import Noise
-from foretree.runtime.policy.calibration import Calibration
+from foretree.runtime.policy.calibration import Calibration, Standing
 from foretree.runtime.policy.records import Record
 from foretree.runtime.sampler import Logits
 from foretree.runtime.sequence import Sequence
@@ -34,8 +34,8 @@ class Panel:
 
     def reset(self) -> None:
         self.records: defaultdict[str, Record] = defaultdict(Record)
-        self._trusts: dict[str, float] = {}
-        self._calibration = Calibration(self._noise, self._trusts)
+        self._standings: dict[str, Standing] = {}
+        self._calibration = Calibration(self._noise, self._standings)
 
     def guarded(
         self, drafter: Drafter, sequences: Iterable[Sequence], call: Callable[..., T], *arguments: Any
@@ -109,8 +109,8 @@ class Panel:
                 self.records[drafter.name].spent += time.perf_counter() - start
 
     def _offers(self, drafter: Drafter, nodes: list[Node]) -> list[dict[int, float]]:
-        if drafter.name not in self._trusts:
-            self._trusts[drafter.name] = min(max(0.01, float(drafter.trust)), 100.0)
+        if drafter.name not in self._standings:
+            self._standings[drafter.name] = Standing(min(max(0.01, float(drafter.trust)), 100.0), drafter.sees_noise)
         return [
             self._valid(node, guesses) if guesses else {}
             for node, guesses in zip(nodes, drafter.guess(nodes), strict=True)

@@ -84,7 +84,7 @@ class Planner:
             used += _guesses(root)
         if free := [root for root in roots if root.sequence.options.tree is None and root.sequence.drafters]:
             self._buy(roots, free, ready, used)
-            if not any(map(_guesses, roots)) and not any("model" in root.offers for root in roots):
+            if not any(map(_guesses, roots)) and not any(map(_ran_a_graph, roots)):
                 self._rest = min(4, round((time.perf_counter() - start) / (IDLE_SHARE * self._plain_pass)))
         return sampled
 
@@ -164,3 +164,8 @@ class Planner:
 
 def _guesses(root: Node) -> int:
     return sum(1 for _ in root.rows()) - 1
+
+
+def _ran_a_graph(root: Node) -> bool:
+    """Such a step was weighed against its cost, and is no overhead."""
+    return any(drafter.sees_noise and drafter.name in root.offers for drafter in root.sequence.playing)

@@ -43,6 +43,20 @@ def test_each_family(families, monkeypatch, family):
     assert build_plans(families(family, "int8")[1], monkeypatch).keys() == {"target"}
 
 
+@pytest.mark.parametrize(
+    ("kind", "quant", "graphs"),
+    [
+        ("eagle3", "int8", {"draft"}),
+        ("eagle", "int8", {"draft"}),
+        ("medusa", "int8", {"stage_0", "stage_1", "stage_2"}),
+        ("mlp", "int8", {"stage_0", "stage_1", "stage_2"}),
+        ("pard", "none", {"draft"}),
+    ],
+)
+def test_each_kind_of_head(headed, monkeypatch, kind, quant, graphs):
+    assert build_plans(headed(kind, quant), monkeypatch).keys() == {"target", *graphs}
+
+
 @pytest.fixture(scope="module")
 def real_plan(smollm_portable):
     with pytest.MonkeyPatch.context() as monkeypatch:

@@ -98,7 +98,8 @@ void add_norm(const Kernels& kernels, const Pool&, Random& random, Hash& hash) {
     const auto input = random.floats(2 * 37, 4), gain = random.floats(37, 1), residual = random.floats(3 * 37, 1);
     const vector<int32_t> picks = {2, 0};
     vector<float> output(input.size());
-    kernels.add_norm({input.data(), gain.data(), residual.data(), picks.data(), 2, 37, norm, 1e-6f, output.data()});
+    kernels.add_norm({input.data(), gain.data(), residual.data(), picks.data(), 2, 37, norm, 1e-6f, output.data(),
+                      norm == Norm::kLayer ? gain.data() : nullptr, norm == Norm::kLayer});
     hash.add(output);
   }
 }

@@ -113,7 +113,10 @@ def test_linear_with_everything_fused(check, bits, activation, norm):
 def test_add_norm(check, norm, picks):
     random = np.random.default_rng(0)
     inputs = {"x": normal(random, 3, 37) + 1, "residual": normal(random, 5, 37), "live": ints(2), "picks": picks}
-    check("AddNorm", inputs | {"gain": normal(random, 37) if norm else None}, norm=norm, epsilon=0.1)
+    inputs |= {"gain": normal(random, 37) if norm else None, "shift": None}
+    check("AddNorm", inputs, norm=norm, epsilon=0.1, gelu=0)
+    alone = {"residual": None, "picks": None, "gain": 3 * normal(random, 37), "shift": normal(random, 37)}
+    check("AddNorm", inputs | alone, norm=norm, epsilon=0.1, gelu=1)
 
 
 @pytest.mark.parametrize(("bits", "level"), [(4, 7), (4, -8), (8, 127), (8, -127)])

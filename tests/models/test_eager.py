@@ -14,5 +14,5 @@ def test_a_tree_in_torch_matches_transformers(reference):
     mask = torch.tensor([[1, 0, 0, 0], [1, 1, 0, 0], [1, 0, 1, 0], [1, 0, 1, 1]], dtype=torch.bool)
     zeros, one = torch.zeros(4, dtype=torch.int64), torch.tensor([1])
     rows = Rows(tokens, mask.sum(1) - 1, torch.arange(4), zeros, zeros[:1], mask, 4 * one, 3 * one, one)
-    logits, _ = model(rows, [torch.zeros(2, 1, 2, 4, 16) for _ in range(2)])
+    logits = model(rows, [torch.zeros(2, 1, 2, 4, 16) for _ in range(2)]).logits
     torch.testing.assert_close(logits[0], reference(tokens[None, [0, 2, 3]]).logits[0, -1], atol=1e-4, rtol=0)

@@ -9,10 +9,12 @@ from collections.abc import Sequence
 from importlib import metadata
 from typing import NoReturn
 
-from foretree.cli import bench, chat, export, generate, inspect, serve
+from foretree.cli import bench, chat, export, generate, inspect, serve, train
 from foretree.runtime.errors import ForetreeError
 
-COMMANDS = {"export": export, "generate": generate, "chat": chat, "bench": bench, "inspect": inspect, "serve": serve}
+COMMANDS = {
+    module.__name__.rpartition(".")[2]: module for module in (export, generate, chat, bench, inspect, serve, train)
+}
 
 
 class _Parser(argparse.ArgumentParser):

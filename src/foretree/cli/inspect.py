@@ -32,7 +32,12 @@ def run(args: argparse.Namespace) -> None:
         return
     print(f"format {manifest.format}, from {manifest.written_by}: {manifest.quant} for {', '.join(manifest.backends)}")
     for role, facts in ("target", manifest.target), ("draft", manifest.draft):
-        if facts:
+        if facts is manifest.draft and facts and facts.is_self:
+            print(
+                f"draft: the target itself ({facts.kind})"
+                + ", which does not pay, so auto leaves it off" * (not facts.pays)
+            )
+        elif facts:
             print(
                 f"{role}: {facts.source} ({facts.architecture}, {facts.parameters / 1e6:,.0f}M parameters, "
                 f"{facts.layers} layers, vocabulary {facts.vocabulary}, context {facts.context})"
@@ -65,12 +70,15 @@ def _ports(tensors: dict[str, Tensor]) -> list[list[str]]:
 def _memory(manifest: Manifest, lowering: Lowering, context: int) -> dict[str, Any]:
     cache, span = 0, max(manifest.widths)
     for role, facts in ("target", manifest.target), ("draft", manifest.draft):
-        if facts and role in lowering.graphs:
+        if facts and f"{role}_commit" in lowering.graphs:
             held = min(context, facts.context)
             sizes = {"blocks": -(-(held + span) // CACHE_BLOCK), "capacity": portable_capacity(held, span)}
             for name, tensor in lowering.graphs[role].outputs.items():
                 if name.endswith(UPDATED):
                     count = math.prod(sizes.get(axis, 1) if isinstance(axis, str) else axis for axis in tensor.shape)
                     cache += count * np.dtype(tensor.dtype.replace("bfloat", "float")).itemsize
-    weights = sum(manifest.files[graph.weights.file].size for graph in lowering.graphs.values() if graph.weights)
+    if states := lowering.graphs["target"].outputs.get("states"):
+        cache += 4 * int(states.shape[1]) * (context + span)
+    files = {graph.weights.file for graph in lowering.graphs.values() if graph.weights}
+    weights = sum(manifest.files[name].size for name in files)
     return {"weights": weights, "cache": cache, "context": context}

@@ -1,0 +1,82 @@
+"""A causal language model: an embedding, layers of two sublayers each, a norm and an output matrix."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from foretree.models.base import Dimensions, Norm, Projection, Rows, Stored
+from foretree.models.operators import linear, normalise
+
+# Tap i is the residual stream as it enters layer i, or leaves the last. This one follows the final norm.
+FINAL = -1
+
+
+class Block(nn.Module):
+    """A layer. Each method returns the residual stream with its sublayer's output added."""
+
+    def attend(self, x: Tensor, cache: Tensor, rope: Tensor | None, rows: Rows, narrow: bool) -> tuple[Tensor, Tensor]:
+        """Also returns the cache. If `narrow`, the stream goes on with the picked rows only."""
+        raise NotImplementedError
+
+    def feed_forward(self, x: Tensor, live: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class Parts(NamedTuple):
+    embedding: Projection
+    blocks: Sequence[Block]
+    norm: Norm
+    output: Projection
+    logit_cap: float = 0.0
+
+
+class Pass(NamedTuple):
+    logits: Tensor  # [picked, vocabulary]
+    caches: list[Tensor]  # with this pass's keys and values
+    states: list[Tensor]  # each [rows, hidden]
+
+
+class CausalModel(Stored):
+    """A layer's cache is [2, sequences, key heads, capacity, head size]: keys, then values."""
+
+    dimensions: Dimensions
+
+    @property
+    def parts(self) -> Parts:
+        raise NotImplementedError
+
+    def embed(self, rows: Rows) -> Tensor:
+        raise NotImplementedError
+
+    def rope_of(self, layer: int) -> Tensor | None:
+        return None
+
+    def forward(self, rows: Rows, caches: list[Tensor], wanted: Tensor | None = None, taps: Sequence[int] = ()) -> Pass:
+        """`wanted` marks the blocks of the vocabulary whose logits are needed."""
+        streams, updated = [self.embed(rows)], []
+        # Past the last attention, only the rows that want logits matter, unless a head reads the others.
+        narrows = FINAL not in taps and len(caches) not in taps
+        for index, (block, cache) in enumerate(zip(self.parts.blocks, caches, strict=True)):
+            narrow = narrows and index == len(caches) - 1
+            x, cache = block.attend(streams[-1], cache, self.rope_of(index), rows, narrow)
+            streams.append(block.feed_forward(x, rows.live_picks if narrow else rows.live))
+            updated.append(cache)
+        states = [normalise(streams[-1], self.parts.norm, rows.live) if tap == FINAL else streams[tap] for tap in taps]
+        return Pass(self.logits(streams[-1], rows.live_picks, None if narrows else rows.picks, wanted), updated, states)
+
+    def forward_skipping(self, rows: Rows, caches: list[Tensor], lives: Tensor, wanted: Tensor | None) -> Pass:
+        """`lives` holds each sublayer's own count of live rows. With none, it reads no weights and adds nothing."""
+        x, updated = self.embed(rows), []
+        for index, (block, cache) in enumerate(zip(self.parts.blocks, caches, strict=True)):
+            first, second = lives[2 * index : 2 * index + 1], lives[2 * index + 1 : 2 * index + 2]
+            attended, cache = block.attend(x, cache, self.rope_of(index), rows._replace(live=first), False)
+            x = torch.where(first > 0, attended, x)
+            x = torch.where(second > 0, block.feed_forward(x, second), x)
+            updated.append(cache)
+        return Pass(self.logits(x, rows.live_picks, rows.picks, wanted), updated, [])
+
+    def logits(self, x: Tensor, live: Tensor, picks: Tensor | None = None, wanted: Tensor | None = None) -> Tensor:
+        parts = self.parts
+        return linear(x, parts.output, live=live, picks=picks, norm=parts.norm, cap=parts.logit_cap, wanted=wanted)

@@ -1,0 +1,93 @@
+"""Has the runtime write text, and keeps it on disk with the target's hidden states."""
+
+import itertools
+from collections.abc import Generator, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from foretree.runtime.drafters.base import Drafter, Guesses
+from foretree.runtime.model import MAX_SEQUENCES, Model
+from foretree.runtime.sequence import Sequence
+from foretree.runtime.tree import Node
+from foretree.train.conversations import Conversation
+from foretree.train.workspace import replacing
+
+UNFILTERED = {"top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
+
+
+class Document(NamedTuple):
+    tokens: Tensor
+    states: Tensor  # for each token but the last, in bf16, since the first token's can overflow fp16
+    start: int  # tokens of the first prompt, which the model did not write
+
+
+class _Listener(Drafter):
+    """Copies a sequence's states as it ends, before its lane goes to another."""
+
+    def __init__(self, model: Model) -> None:
+        with model._scheduler.exclusive() as loop:
+            self._lanes = loop.target.lanes
+        self.heard: dict[int, tuple[Tensor, Tensor]] = {}  # by seed
+
+    def guess(self, nodes: list[Node]) -> list[Guesses]:
+        return [[] for _ in nodes]
+
+    def finish(self, sequence: Sequence) -> None:
+        states = torch.from_numpy(self._lanes[sequence.lane].states[: len(sequence.tokens) - 1])
+        self.heard[sequence.options.seed] = torch.tensor(sequence.tokens), states.bfloat16()
+
+
+def record(model: Model, conversations: Iterator[Conversation], first_seed: int = 0) -> Generator[Document, None, None]:
+    """Holds as many conversations at once as share a pass."""
+    listener, seeds = _Listener(model), itertools.count(first_seed)
+
+    def hold(conversation: Conversation) -> Generator[Document | None, None, None]:
+        turn = next(conversation)
+        start = len(turn.prompt)
+        while True:
+            options = {"max_tokens": turn.max_tokens, "temperature": turn.temperature, "seed": (seed := next(seeds))}
+            text = ""
+            for chunk in model.stream(turn.prompt, drafter=listener, tree=(), **options, **UNFILTERED):
+                text += chunk.text
+                yield None
+            tokens, states = listener.heard.pop(seed)
+            try:
+                turn = conversation.send(text)
+            except StopIteration:
+                yield Document(tokens, states, start)
+                return
+
+    running: list[Generator[Document | None, None, None]] = []
+    try:
+        while running := running + list(map(hold, itertools.islice(conversations, MAX_SEQUENCES - len(running)))):
+            for talk in list(running):
+                if document := next(talk):
+                    running.remove(talk)
+                    yield document
+    finally:
+        for talk in running:
+            talk.close()
+
+
+def write_shard(path: Path, documents: list[Document]) -> None:
+    tensors = {
+        "tokens": torch.cat([document.tokens for document in documents]),
+        "states": torch.cat([document.states for document in documents]),
+        "sizes": torch.tensor([[len(document.tokens), document.start] for document in documents]),
+    }
+    with replacing(path) as partial:
+        safetensors.torch.save_file(tensors, partial)
+
+
+def read_shard(path: Path) -> list[Document]:
+    """The states are mapped, not read, so there may be more of them than memory holds."""
+    with safetensors.safe_open(path, "pt") as file:
+        lengths, starts = file.get_tensor("sizes").T.tolist()
+        tokens = file.get_tensor("tokens").split(lengths)
+        states = file.get_tensor("states").split([length - 1 for length in lengths])
+    return list(map(Document, tokens, states, starts))

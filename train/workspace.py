@@ -1,0 +1,71 @@
+"""The folder in which a training keeps its text and checkpoints, so that it can be resumed."""
+
+import fcntl
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from foretree.runtime.errors import ForetreeError
+
+FORMAT = 1
+LEDGER = "training.json"
+
+
+class Workspace:
+    def __init__(self, folder: Path, purpose: dict[str, Any]) -> None:
+        self.folder, self._purpose = folder, {"format": FORMAT} | purpose
+        earlier = 0.0
+        if (folder / LEDGER).exists() or any(path.suffix != ".partial" for path in folder.iterdir()):
+            try:
+                ledger = json.loads((folder / LEDGER).read_text("utf-8-sig"))
+                earlier = float(ledger["seconds"])
+            except (OSError, ValueError, LookupError, TypeError) as error:
+                raise ForetreeError(f"{folder} exists and is not a training's folder: move it first") from error
+            for name, value in self._purpose.items():
+                if ledger.get(name) != value:
+                    raise ForetreeError(f"{folder} holds a training with another {name}: delete it to start anew")
+        self._start = time.monotonic() - earlier
+        self.note_time()
+
+    @property
+    def seconds(self) -> float:
+        """Spent so far, over all runs."""
+        return time.monotonic() - self._start
+
+    def note_time(self) -> None:
+        """After each piece of work that a resumed run will find."""
+        with replacing(self.folder / LEDGER) as path:
+            path.write_text(json.dumps(self._purpose | {"seconds": self.seconds}), "utf-8")
+
+
+@contextmanager
+def open_workspace(folder: Path, purpose: dict[str, Any]) -> Iterator[Workspace]:
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise ForetreeError(f"another training is running in {folder}") from error
+        except OSError:
+            pass  # some file systems have no locks
+        yield Workspace(folder, purpose)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which replaces `path` whole if the block ends well."""
+    partial = path.with_suffix(".partial")
+    try:
+        yield partial
+        with partial.open("rb") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
