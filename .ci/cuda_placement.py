@@ -1,4 +1,4 @@
-"""Checks, with no GPU, that onnxruntime-gpu has a CUDA kernel for every node of each family and of further bundles.
+"""Checks, with no GPU, that onnxruntime-gpu has a CUDA kernel for every node of each family and head, and of further bundles.
 
     PYTHONPATH=tests cuda_placement.py FOLDER_WITH_ONNXRUNTIME_GPU BUNDLE...
 
@@ -49,6 +49,7 @@ def load_empty_libraries(provider: Path, work: Path) -> None:
 def tiny_bundles(work: Path) -> Iterator[Path]:
     import transformers
 
+    import heads
     import support
     from foretree.export import export
 
@@ -58,6 +59,10 @@ def tiny_bundles(work: Path) -> Iterator[Path]:
         checkpoint = support.save(support.tiny_model(family=family, **support.FAMILIES[family]), work / family)
         settings = {"draft": checkpoint if family == "qwen2" else None, "quant": quant, "precision": precision}
         yield export(checkpoint, work / f"{family}-{quant}-{precision}", backend="cuda", progress=False, **settings)
+    target = support.save(heads.deep_model(), work / "deep")
+    for kind in "eagle3", "eagle", "medusa", "mlp":
+        head = heads.save_head(kind, work / kind)
+        yield export(target, work / f"{kind}-int4-fp16", draft=head, backend="cuda", progress=False)
 
 
 def main() -> None:

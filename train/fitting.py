@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.functional import linear
 
 from foretree.export.progress import bar
 from foretree.runtime.errors import ForetreeError
@@ -17,11 +18,10 @@ from foretree.train.corpus import Corpus
 from foretree.train.optimizer import Muon
 from foretree.train.recording import Document
 from foretree.train.students import Student
-from foretree.train.students.base import project
 from foretree.train.workspace import Workspace, replacing
 
 BATCH_TOKENS = 1536
-RATE, VECTOR_RATE, DECAY = 0.012, 0.004, 0.05
+RATE, VECTOR_RATE, DECAY = 0.008, 0.004, 0.15
 WARM_UP_STEPS = 8
 STATE_WEIGHT = 2.0  # of the predicted state's squared error, beside the cross-entropy
 # The loss scores the commonest tokens, the batch's own, and a few others.
@@ -48,7 +48,6 @@ class Fitting:
         else:
             self._begin(corpus.training)
         self._readout = student.readout(torch.arange(len(student.frequent), device=device))
-        self._in_bf16 = _has_bf16(device)
 
     def run(self, until: float, progress: bool) -> None:
         """The learning rate falls to 0 as the workspace's clock nears `until`. There is at least one step."""
@@ -81,7 +80,7 @@ class Fitting:
         self.student.begin(sample, written.bincount(minlength=len(self.student.frequent)).to(self._device))
 
     def _step(self, batch: Batch, rate: float) -> float:
-        with torch.autocast(torch.device(self._device).type, torch.bfloat16, enabled=self._in_bf16):
+        with torch.autocast(torch.device(self._device).type, torch.bfloat16, enabled=_has_bf16(self._device)):
             loss = self._loss(batch)
         if not loss.isfinite():
             raise ForetreeError("the loss is not finite: the model's states overflow, so try another --backend")
@@ -99,11 +98,11 @@ class Fitting:
         readout = self._readout[torch.cat([frequent[:COMMON_TOKENS], batch.following, others]).unique()]
         answers = [anchors + 1 + step for step, anchors in enumerate(batch.anchors)]
         rows, places = torch.cat(answers).unique(return_inverse=True)
-        truth = project(student.final(batch)[rows], student.whitening).float()
-        teacher = project(truth, readout).float()
+        truth = linear(student.final(batch)[rows], student.whitening).float()
+        teacher = linear(truth, readout).float()
         teacher = (self._cap * torch.tanh(teacher / self._cap) if self._cap else teacher).softmax(1)
         predicted = torch.cat(student(batch)).float()
-        errors = functional.cross_entropy(project(predicted, readout).float(), teacher[places], reduction="sum")
+        errors = functional.cross_entropy(linear(predicted, readout).float(), teacher[places], reduction="sum")
         return (errors + STATE_WEIGHT * (predicted - truth[places]).square().mean(1).sum()) / max(1, len(places))
 
     def _save(self) -> None:

@@ -5,6 +5,7 @@ import json
 import types
 
 import pytest
+import torch
 
 import foretree
 import heads
@@ -32,9 +33,15 @@ def predictable(tmp_path_factory):
     return save(target, tmp_path_factory.mktemp("predictable"))
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("kind", ["eagle3", "medusa", "mlp"])
-def test_the_runtime_accepts_what_the_trainer_measured(predictable, tmp_path, kind):
-    done = train(predictable, tmp_path / "head", kind=kind, minutes=8, prompts=PROMPTS, quant="none", progress=False)
+def test_the_runtime_accepts_what_the_trainer_measured(predictable, tmp_path, monkeypatch, kind, device):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("torch finds no GPU")
+    answers = itertools.cycle([False, True])  # steps take turns in fp32 and bf16, whatever this CPU has
+    monkeypatch.setattr("foretree.train.fitting._has_bf16", lambda _: next(answers))
+    settings = {"minutes": 8, "prompts": PROMPTS, "quant": "none", "device": device, "progress": False}
+    done = train(predictable, tmp_path / "head", kind=kind, **settings)
     assert done.tokens_per_round > 1.3
     assert sorted(path.name for path in tmp_path.iterdir()) == ["head"]
     bundle = export(predictable, tmp_path / "bundle", draft=done.head, quant="none", progress=False)

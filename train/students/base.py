@@ -10,13 +10,12 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from foretree.models.base import Dimensions
 from foretree.models.causal import FINAL
 from foretree.train.batches import Batch
 
-WHITENING = 0.5
+WHITENING = 0.25  # as a power of the variances: 0.5 would be whole, which learns more slowly
 
 
 class Student(nn.Module):
@@ -84,7 +83,3 @@ def ridge(inputs: Tensor, outputs: Tensor) -> Tensor:
 
 def matrix(outputs: int, inputs: int, size: float = 1.0) -> nn.Parameter:
     return nn.Parameter(torch.randn(outputs, inputs) * size / math.sqrt(inputs))
-
-
-def project(x: Tensor, weight: Tensor) -> Tensor:
-    return functional.linear(x, weight)

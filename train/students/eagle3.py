@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.functional import linear
 
 from foretree.models.base import Dimensions
 from foretree.models.causal import FINAL
 from foretree.models.heads.eagle3 import TAPS, default_taps
 from foretree.train.batches import Batch
-from foretree.train.students.base import Student, matrix, principal_axes, project, ridge
+from foretree.train.students.base import Student, matrix, principal_axes, ridge
 
 EPSILON = 1e-5
 ROPE_THETA = 500000.0
@@ -73,21 +74,21 @@ class Eagle3Student(Student):
         self.gain.fill_(float((tapped * self.scale @ self.fc.T).square().mean().sqrt()))
 
     def forward(self, batch: Batch) -> list[Tensor]:
-        x = project(batch.states[:, : -self.target.hidden] * self.scale, self.fc)
+        x = linear(batch.states[:, : -self.target.hidden] * self.scale, self.fc)
         rows, seen, predicted = torch.arange(len(x), device=x.device), list[Keys](), []
         for step, anchors in enumerate(batch.anchors):
             if step:
                 x, rows = x[batch.kept(step)], anchors
             inputs = torch.cat([_normed(self.embedded(batch.following[rows + step])), _normed(x)], dim=1)
-            keys, values = project(inputs, self.kv).unflatten(1, (2, -1, self.target.head_size)).unbind(1)
+            keys, values = linear(inputs, self.kv).unflatten(1, (2, -1, self.target.head_size)).unbind(1)
             seen.append((rows, _rotated(keys, batch.positions[rows] + step), values))
             if not step:  # the other rows only needed their keys and values
                 x, inputs = x[anchors], inputs[anchors]
-            queries = project(inputs, self.q).unflatten(1, (-1, self.target.head_size))
+            queries = linear(inputs, self.q).unflatten(1, (-1, self.target.head_size))
             attended = _attend(_rotated(queries, batch.positions[anchors] + step), anchors, seen, batch.contexts)
-            x = x.float() + project(attended, self.o)
-            gate, up = project(_normed(x), self.gate_up).chunk(2, dim=1)
-            x = x + project(functional.silu(gate) * up, self.down)
+            x = x.float() + linear(attended, self.o)
+            gate, up = linear(_normed(x), self.gate_up).chunk(2, dim=1)
+            x = x + linear(functional.silu(gate) * up, self.down)
             predicted.append(_normed(x) * self.gain)
         return predicted
 

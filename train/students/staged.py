@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.functional import linear
 
 from foretree.models.base import Dimensions
 from foretree.models.heads.mlp import EPSILON, token_weight
 from foretree.train.batches import Batch
-from foretree.train.students.base import Student, matrix, principal_axes, project, ridge
+from foretree.train.students.base import Student, matrix, principal_axes, ridge
 
 
 class MedusaStudent(Student):
@@ -34,10 +35,10 @@ class MedusaStudent(Student):
             output.copy_(ridge(white[anchors], white[anchors + 1 + step]))
 
     def forward(self, batch: Batch) -> list[Tensor]:
-        predicted, white = [], project(self.final(batch), self.whitening)
+        predicted, white = [], linear(self.final(batch), self.whitening)
         for anchors, block, bias, output in zip(batch.anchors, self.blocks, self.biases, self.outputs, strict=False):
-            change = functional.silu((project(white[anchors], block) + bias) * self.unit)
-            predicted.append(project(white[anchors] + project(change, self.whitening), output))
+            change = functional.silu((linear(white[anchors], block) + bias) * self.unit)
+            predicted.append(linear(white[anchors] + linear(change, self.whitening), output))
         return predicted
 
     def published(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -73,11 +74,11 @@ class MlpStudent(Student):
         self.last.copy_(ridge(self._stage(white[anchors], self.first, sample.following[anchors]), white[anchors + 1]))
 
     def forward(self, batch: Batch) -> list[Tensor]:
-        state, predicted = project(self.final(batch)[batch.anchors[0]], self.whitening), []
+        state, predicted = linear(self.final(batch)[batch.anchors[0]], self.whitening), []
         for step, anchors in enumerate(batch.anchors):
             source = (state[batch.kept(step)], self.later) if step else (state, self.first)
             state = self._stage(*source, batch.following[anchors + step])
-            predicted.append(project(state, self.last))
+            predicted.append(linear(state, self.last))
         return predicted
 
     def published(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -107,5 +108,5 @@ class MlpStudent(Student):
         return config, {f"speculator.{name}": tensor for name, tensor in tensors.items()}
 
     def _stage(self, state: Tensor, weight: Tensor, tokens: Tensor) -> Tensor:
-        mixed = project(state, weight) + project(project(self.embedded(tokens), self.token_whitening), self.token)
+        mixed = linear(state, weight) + linear(linear(self.embedded(tokens), self.token_whitening), self.token)
         return functional.gelu(functional.rms_norm(mixed.float(), mixed.shape[1:], self.gain, EPSILON) + self.bias)

@@ -7,7 +7,7 @@ import sys
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a hub name or a checkpoint's folder")
     parser.add_argument("-o", "--output", required=True, metavar="BUNDLE", help="the folder to write")
-    parser.add_argument("--draft", metavar="MODEL", help="a smaller model, best with the same tokenizer")
+    parser.add_argument("--draft", metavar="MODEL", help="a smaller model, a head, self:exit or self:skip[=N]")
     parser.add_argument("--quant", default="int4", choices=["int4", "int8", "none"], help="default: int4")
     parser.add_argument("--context", type=int, metavar="N", help="default: what the model declares, up to 8192")
     parser.add_argument(
