@@ -1,4 +1,4 @@
-"""Checks, with no GPU, that onnxruntime-gpu has a CUDA kernel for every node of each family and head, and of further bundles.
+"""Checks, with no GPU, that onnxruntime-gpu has a CUDA kernel for every node of each family, head and given bundle.
 
     PYTHONPATH=tests cuda_placement.py FOLDER_WITH_ONNXRUNTIME_GPU BUNDLE...
 

@@ -1,6 +1,6 @@
 """Holds each head's draft logits to its authors' own code, on the tests' random weights, over rounds with rejections.
 
-    pip install speculators ibm-fms
+    pip install speculators && pip install --no-deps ibm-fms
     PYTHONPATH=tests python bench/authors.py FOLDER
 
 FOLDER holds checkouts of SafeAILab/EAGLE, FasterDecoding/Medusa and foundation-model-stack/fms-extras.
@@ -11,6 +11,7 @@ import argparse
 import ast
 import importlib
 import json
+import math
 import os
 import sys
 import tempfile
@@ -76,16 +77,20 @@ def speculators(kind: str, target: Any) -> Reference:
     return logits
 
 
+def class_from(file: str, name: str, **names: Any) -> Any:
+    """One class of a module whose other imports no longer work."""
+    path = next(path for folder in sys.path if (path := Path(folder, file)).exists())
+    source = ast.parse(path.read_text())
+    source.body = [node for node in source.body if getattr(node, "name", "") == name]
+    exec(compile(source, file, "exec"), names := names | {"torch": torch, "nn": torch.nn, "math": math, "List": list})
+    return names[name]
+
+
 def medusa_module(tensors: Tensors, count: int, depth: int) -> Any:
-    # Importing the module would need transformers 4.
-    source = ast.parse(Path(sys.path[0], "medusa/model/medusa_model.py").read_text())
-    source.body = [node for node in source.body if getattr(node, "name", "") == "ResBlock"]
-    exec(compile(source, "medusa_model.py", "exec"), names := {"torch": torch, "nn": torch.nn})
+    block = class_from("medusa/model/medusa_model.py", "ResBlock")
     vocabulary, hidden = tensors[f"0.{depth}.weight"].shape
     module = torch.nn.ModuleList(
-        torch.nn.Sequential(
-            *(names["ResBlock"](hidden) for _ in range(depth)), torch.nn.Linear(hidden, vocabulary, False)
-        )
+        torch.nn.Sequential(*(block(hidden) for _ in range(depth)), torch.nn.Linear(hidden, vocabulary, False))
         for _ in range(count)
     )
     module.load_state_dict(tensors)
@@ -99,7 +104,8 @@ def medusa(kind: str, target: Any) -> Reference:
 
 def mlp_module(config: dict[str, Any], tensors: Tensors) -> Any:
     names = "emb_dim", "inner_dim", "vocab_size", "n_predict", "tie_weights", "scale_input"
-    build = importlib.import_module("fms_extras.models.speculator").MLPSpeculator
+    norm = class_from("fms/modules/layernorm.py", "LayerNormParameterized")
+    build = class_from("fms_extras/models/speculator.py", "MLPSpeculator", LayerNormParameterized=norm)
     module = build(**{name: config[name] for name in names if name in config})
     stored = {name.removeprefix("speculator."): tensor for name, tensor in tensors.items()}
     assert stored.keys() == dict(module.named_parameters()).keys()

@@ -8,7 +8,7 @@ import torch
 
 from foretree.train.batches import pack
 from foretree.train.recording import Document
-from foretree.train.students import Student
+from foretree.train.students.base import Student
 
 
 @dataclass(frozen=True)

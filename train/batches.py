@@ -60,7 +60,7 @@ def shuffled_batches(
     chooser = random.Random(seed)
     stream = (document for _ in itertools.count() for document in chooser.sample(documents, len(documents)))
     while True:
-        contexts, count = [], 0
+        contexts, count = list[list[Document]](), 0
         while count < tokens and len(contexts) < len(documents):
             contexts.append(list(itertools.islice(stream, chooser.choice(CONTEXT_DOCUMENTS))))
             count += sum(len(document.tokens) - document.start for document in contexts[-1])

@@ -17,7 +17,7 @@ from foretree.train.batches import Batch, pack, shuffled_batches
 from foretree.train.corpus import Corpus
 from foretree.train.optimizer import Muon
 from foretree.train.recording import Document
-from foretree.train.students import Student
+from foretree.train.students.base import Student
 from foretree.train.workspace import Workspace, replacing
 
 BATCH_TOKENS = 1536

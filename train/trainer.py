@@ -28,7 +28,8 @@ from foretree.train.acceptance import measure
 from foretree.train.conversations import Prompt, split_prompts
 from foretree.train.corpus import export_tapped, read_corpus, write_corpus
 from foretree.train.fitting import CHECKPOINT, Fitting
-from foretree.train.students import STUDENTS, Student
+from foretree.train.students import STUDENTS
+from foretree.train.students.base import Student
 from foretree.train.workspace import open_workspace
 
 CONTEXT = 2048  # of a prompt and its answer; a longer prompt loses its start
@@ -134,7 +135,7 @@ def _require_replaceable(destination: Path) -> None:
     """Only an empty folder, or a head of ours with nothing else in it, may be replaced."""
     if destination.exists():
         names = {path.name for path in destination.iterdir()} if destination.is_dir() else {""}
-        ours = {"config.json", REPORT, *(name for student in STUDENTS.values() for name in student.files)}
+        ours = {"config.json", REPORT, *(student.file for student in STUDENTS.values())}
         if names and not (REPORT in names and names <= ours):
             raise ForetreeError(f"{destination} exists and is not just a trained head: choose another destination")
 
@@ -152,8 +153,8 @@ def _write_head(destination: Path, student: Student, target: Source, report: dic
         FINGERPRINT: target.fingerprint,
     }
     with staged(destination, _require_replaceable) as folder:
-        for name in student.files:
-            (safetensors.torch.save_file if name.endswith(".safetensors") else torch.save)(tensors, folder / name)
-            (folder / name).chmod(0o644)
+        path = folder / student.file
+        (safetensors.torch.save_file if path.suffix == ".safetensors" else torch.save)(tensors, path)
+        path.chmod(0o644)
         (folder / "config.json").write_text(json.dumps(config, indent=2), "utf-8")
         (folder / REPORT).write_text(json.dumps(report), "utf-8")

@@ -20,7 +20,7 @@ def recognises(shapes: Shapes) -> bool:
 
 def token_weight(stages: int, inner: int) -> float:
     """Of a token's embedding against the state, so that half of the target's state is left after the last stage."""
-    state_weight = 0.5 ** (0.5 / stages)
+    state_weight = math.pow(0.5, 0.5 / stages)
     return math.sqrt((1 - state_weight**2) * inner / 2) / state_weight
 
 

@@ -5,6 +5,7 @@ what each exit would have guessed, for a fraction of the cost of trying it.
 """
 
 import numpy as np
+from numpy.typing import NDArray
 
 from foretree.runtime.drafters.network import Setting
 from foretree.runtime.drafters.skipping import SkipDrafter, best_speedup
@@ -18,10 +19,12 @@ MEMORY = 0.95
 
 class EarlyExitDrafter(SkipDrafter):
     name = "exit"
+    agreement: NDArray[np.float64]  # of each exit with the whole model, lately
 
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
         self._stages = Stages(setting, 1)
+        self._exit = self._rounds = 0
         if setting.engine.bundle.manifest.skip_sets:
             self.reset()
 

@@ -20,9 +20,10 @@ WHITENING = 0.25  # as a power of the variances: 0.5 would be whole, which learn
 
 class Student(nn.Module):
     shares: ClassVar[Sequence[float]]  # for each step: how many of a batch's anchors it is trained on
-    files: ClassVar[Sequence[str]] = ("model.safetensors",)  # each holds all its tensors
+    file: ClassVar[str] = "model.safetensors"
     colouring: Tensor
     whitening: Tensor
+    frequent: Tensor
 
     def __init__(self, target: Dimensions, embedding: Tensor, output: Tensor) -> None:
         super().__init__()

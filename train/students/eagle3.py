@@ -23,6 +23,7 @@ Keys = tuple[Tensor, Tensor, Tensor]  # one step's rows or anchors, keys and val
 
 class Eagle3Student(Student):
     shares = (1.0, 0.25, 0.1)
+    scale: Tensor  # brings each tapped value to about 1
 
     def __init__(self, target: Dimensions, embedding: Tensor, output: Tensor) -> None:
         super().__init__(target, embedding, output)
@@ -151,7 +152,7 @@ def _attend(queries: Tensor, anchors: Tensor, seen: list[Keys], contexts: list[i
         if len(own):
             rows, keys, values = zip(*steps, strict=True)
             mask = torch.cat([rows[0] <= own[:, None], *(later == own[:, None] for later in rows[1:])], dim=1)
-            operands = (x.transpose(0, 1)[None] for x in (asking, torch.cat(keys), torch.cat(values)))
-            attended = functional.scaled_dot_product_attention(*operands, mask, enable_gqa=True)  # type: ignore[call-arg]
+            q, k, v = (x.transpose(0, 1)[None] for x in (asking, torch.cat(keys), torch.cat(values)))
+            attended = functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
             outputs.append(attended[0].transpose(0, 1))
     return (torch.cat(outputs) if outputs else queries).flatten(1)

@@ -15,7 +15,8 @@ from foretree.train.students.base import Student, matrix, principal_axes, ridge
 
 class MedusaStudent(Student):
     shares = (1.0, 0.5, 0.25)
-    files = ("medusa_lm_head.pt",)
+    file = "medusa_lm_head.pt"
+    unit: Tensor
 
     def __init__(self, target: Dimensions, embedding: Tensor, output: Tensor) -> None:
         super().__init__(target, embedding, output)
@@ -55,6 +56,7 @@ class MlpStudent(Student):
     """Its stages are tied, which makes the most of little text."""
 
     shares = (1.0, 0.25, 0.1)
+    token_whitening: Tensor
 
     def __init__(self, target: Dimensions, embedding: Tensor, output: Tensor) -> None:
         super().__init__(target, embedding, output)

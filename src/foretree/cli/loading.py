@@ -13,6 +13,7 @@ from foretree.runtime.manifest import FORMAT, MANIFEST
 from foretree.runtime.model import Model, load
 
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+SELF_DRAFT = re.compile(r"self:[\w=]+")
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +27,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--drafter-state", type=Path, metavar="FILE", help="start from what the drafters once learned")
     group.add_argument("--prefix", type=Path, metavar="FILE", help="start with a prompt's cache, from --save-prefix")
-    group.add_argument("--draft", metavar="NAME", help="with a hub name: the hub name of a draft model")
+    group.add_argument("--draft", metavar="NAME", help="with a hub name: the hub name of a draft model or a head")
     group.add_argument("--quant", choices=["int4", "int8", "none"], help="with a hub name (default: int4)")
 
 
@@ -48,7 +49,7 @@ def load_model(args: argparse.Namespace, max_sequences: int = 1) -> Model:
 
 
 def _exported(model: str, draft: str | None, quant: str, backend: str) -> Path:
-    if draft and (not HUB_NAME.fullmatch(draft) or Path(draft).exists()):
+    if draft and (not (HUB_NAME.fullmatch(draft) or SELF_DRAFT.fullmatch(draft)) or Path(draft).exists()):
         raise ForetreeError(f"--draft {draft} is not a hub name: use `foretree export` for a folder")
     name = "+".join(filter(None, [model, draft, quant, backend])).replace("/", "--")
     bundle = platformdirs.user_cache_path("foretree") / f"bundles-{FORMAT}" / name
