@@ -79,7 +79,7 @@ def time_transformers(checkpoint: Path | str, prompt: list[int], device: str) ->
 
 def time_ours(bundle: Path, backend: str, prompt: list[int], scripted: bool) -> dict[str, float]:
     with foretree.load(bundle, backend=backend) as model:
-        drafter = Spoiled(model._scheduler._loop.network) if scripted else "auto"
+        drafter = Spoiled(model._scheduler._loop.draft) if scripted else "auto"
         options = {"ignore_eos": True, "temperature": 1000 if scripted else 0, "seed": 1}
         results = []
 

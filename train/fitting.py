@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
-from torch.nn.functional import linear
+from torch.nn.functional import cross_entropy, linear
 
 from foretree.export.progress import bar
 from foretree.runtime.errors import ForetreeError
@@ -22,7 +21,7 @@ from foretree.train.workspace import Workspace, replacing
 
 BATCH_TOKENS = 1536
 RATE, VECTOR_RATE, DECAY = 0.008, 0.004, 0.15
-WARM_UP_STEPS = 8
+WARM_UP_STEPS, COOLING_SHARE = 8, 0.7
 STATE_WEIGHT = 2.0  # of the predicted state's squared error, beside the cross-entropy
 # The loss scores the commonest tokens, the batch's own, and a few others.
 COMMON_TOKENS, OTHER_TOKENS = 2560, 512
@@ -33,16 +32,11 @@ CHECKPOINT = "student.pt"
 
 class Fitting:
     def __init__(self, student: Student, corpus: Corpus, work: Workspace, logit_cap: float, device: str) -> None:
-        self.student, self._corpus, self._work, self._cap, self._device = (
-            student.to(device),
-            corpus,
-            work,
-            logit_cap,
-            device,
-        )
+        self.student, self._device = student.to(device), device
+        self._corpus, self._work, self._cap = corpus, work, logit_cap
         matrices, vectors = ([each for each in student.parameters() if each.ndim == rank] for rank in (2, 1))
         self._optimizers = [Muon(matrices, RATE, DECAY), torch.optim.Adam(vectors, VECTOR_RATE, betas=(0.9, 0.98))]
-        self.steps, self.tokens, self._began = 0, 0, work.seconds
+        self.steps, self._began = 0, work.seconds
         if (path := work.folder / CHECKPOINT).exists():
             self._restore(path)
         else:
@@ -57,9 +51,8 @@ class Fitting:
         notes: dict[str, str] = {}
         with bar("learning", 1, progress) as shown:
             while (left := (until - work.seconds) / span) > 0 or not self.steps:
-                notes["loss"] = (
-                    f"{self._step(next(batches), min(max(left, 0) / 0.7, 1, (self.steps + 1) / WARM_UP_STEPS)):.2f}"
-                )
+                rate = min((self.steps + 1) / WARM_UP_STEPS, 1, max(left, 0) / COOLING_SHARE)
+                notes["loss"] = f"{self._step(next(batches), rate):.2f}"
                 if progress and work.seconds - checked > max(span / CHECKS, CHECKPOINT_SECONDS):
                     notes["held out"] = f"{measure(student, self._corpus.held_out).tokens_per_round:.2f} tokens a round"
                     checked = work.seconds
@@ -89,7 +82,7 @@ class Fitting:
             optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * rate
             optimizer.step()
             optimizer.zero_grad()
-        self.steps, self.tokens = self.steps + 1, self.tokens + len(batch.anchors[0])
+        self.steps += 1
         return loss.item()
 
     def _loss(self, batch: Batch) -> Tensor:
@@ -102,13 +95,13 @@ class Fitting:
         teacher = linear(truth, readout).float()
         teacher = (self._cap * torch.tanh(teacher / self._cap) if self._cap else teacher).softmax(1)
         predicted = torch.cat(student(batch)).float()
-        errors = functional.cross_entropy(linear(predicted, readout).float(), teacher[places], reduction="sum")
+        errors = cross_entropy(linear(predicted, readout).float(), teacher[places], reduction="sum")
         return (errors + STATE_WEIGHT * (predicted - truth[places]).square().mean(1).sum()) / max(1, len(places))
 
     def _save(self) -> None:
         state = {"student": self.student.state_dict(), "optimizers": [each.state_dict() for each in self._optimizers]}
         with replacing(self._work.folder / CHECKPOINT) as path:
-            torch.save(state | {"counts": [self.steps, self.tokens, self._began]}, path)
+            torch.save(state | {"steps": self.steps, "began": self._began}, path)
         self._work.note_time()
 
     def _restore(self, path: Path) -> None:
@@ -117,7 +110,7 @@ class Fitting:
             self.student.load_state_dict(state["student"])
             for optimizer, own in zip(self._optimizers, state["optimizers"], strict=True):
                 optimizer.load_state_dict(own)
-            self.steps, self.tokens, self._began = state["counts"]
+            self.steps, self._began = int(state["steps"]), float(state["began"])
         except Exception as error:  # torch raises many kinds
             raise ForetreeError(f"{path} is damaged: delete it, and the training starts again from its text") from error
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from foretree.runtime.drafters.base import Drafter, Guesses
+from foretree.runtime.errors import ForetreeError
 from foretree.runtime.model import MAX_SEQUENCES, Model
 from foretree.runtime.sequence import Sequence
 from foretree.runtime.tree import Node
@@ -86,8 +87,11 @@ def write_shard(path: Path, documents: list[Document]) -> None:
 
 def read_shard(path: Path) -> list[Document]:
     """The states are mapped, not read, so there may be more of them than memory holds."""
-    with safetensors.safe_open(path, "pt") as file:
-        lengths, starts = file.get_tensor("sizes").T.tolist()
-        tokens = file.get_tensor("tokens").split(lengths)
-        states = file.get_tensor("states").split([length - 1 for length in lengths])
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            lengths, starts = file.get_tensor("sizes").T.tolist()
+            tokens = file.get_tensor("tokens").split(lengths)
+            states = file.get_tensor("states").split([length - 1 for length in lengths])
+    except safetensors.SafetensorError as error:
+        raise ForetreeError(f"{path} is damaged: delete its folder to start anew") from error
     return list(map(Document, tokens, states, starts))

@@ -81,8 +81,8 @@ def train(
         target = Source(Checkpoint(model, progress), CONTEXT)
         text = read_text_settings(target.checkpoint, target.tokenizer)
         split = split_prompts(listed, Tokenizer(target.tokenizer.to_str(), text, target.sizes.vocabulary))
-        purpose = {"model": target.fingerprint, "kind": kind, "quant": quant}
-        purpose["list of prompts"] = listed and hashlib.sha256(ascii(listed).encode()).hexdigest()  # type: ignore[assignment]
+        digest = hashlib.sha256(ascii(listed).encode()).hexdigest()
+        purpose = {"model": target.fingerprint, "kind": kind, "quant": quant, "list of prompts": digest}
         folder = destination.with_name(destination.name + ".training")
         with open_workspace(folder, purpose) as work, _torch_settings(threads):
             if not (folder / CHECKPOINT).exists():
@@ -97,11 +97,10 @@ def train(
             found = measure(fitting.student, corpus.held_out)
             tokens = sum(len(document.tokens) for document in corpus.training)
             result = Training(destination, found.tokens_per_round, found.by_depth, tokens, work.seconds / 60)
-            held_out = [
-                [document.tokens[: document.start], document.tokens[document.start :]] for document in corpus.held_out
-            ]
             report = dataclasses.asdict(result) | {"head": kind, "quant": quant, "steps": fitting.steps}
-            report["held_out"] = [{"prompt": prompt.tolist(), "answer": answer.tolist()} for prompt, answer in held_out]
+            report["held_out"] = [
+                {"prompt": ids[:start].tolist(), "answer": ids[start:].tolist()} for ids, _, start in corpus.held_out
+            ]
             _write_head(destination, fitting.student, target, report)
             if not keep:
                 shutil.rmtree(folder, ignore_errors=True)

@@ -12,7 +12,7 @@ from typing import Any
 from foretree.runtime.errors import ForetreeError
 
 FORMAT = 1
-LEDGER = "training.json"
+LEDGER = "progress.json"
 
 
 class Workspace:

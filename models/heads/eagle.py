@@ -6,11 +6,11 @@ from torch import Tensor, nn
 from foretree.models.base import Dimensions, Projection, Rows
 from foretree.models.causal import FINAL, CausalModel, Pass
 from foretree.models.heads.base import LayerHead, Shapes, require_fit
-from foretree.models.heads.layers import layer_settings, layer_traits, own_embedding, run_layers
+from foretree.models.heads.layers import own_embedding, read_layers, run_layers
 from foretree.models.operators import embed, linear
 from foretree.models.rope import rope_settings, rope_table
 from foretree.models.settings import Settings, UnsupportedModelError
-from foretree.models.transformer import Layer, read_dimensions
+from foretree.models.transformer import Layer
 
 
 def recognises(shapes: Shapes) -> bool:
@@ -21,11 +21,8 @@ class Eagle(LayerHead):
     kind = "eagle"
 
     def __init__(self, settings: Settings, shapes: Shapes, target: Dimensions) -> None:
-        own = layer_settings(settings)
-        traits = layer_traits(own, shapes)
-        sizes = read_dimensions(own, target.context, traits)
+        own, traits, sizes = read_layers(settings, shapes, target)
         require_fit("hidden size", sizes.hidden, target.hidden)
-        require_fit("vocabulary", sizes.vocabulary, target.vocabulary)
         if norms := [name for name in shapes if "norm" in name and not name.startswith("layers.")]:
             raise UnsupportedModelError(f"this variant of EAGLE, with {norms[0]}, is not supported")
         super().__init__([FINAL], sizes.hidden, sizes)

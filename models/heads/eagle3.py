@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from foretree.models.base import Dimensions, Norm, Projection, Rows
 from foretree.models.causal import CausalModel, Pass
 from foretree.models.heads.base import LayerHead, Shapes, matrix_shape, require_fit
-from foretree.models.heads.layers import layer_settings, layer_traits, own_embedding, run_layers
+from foretree.models.heads.layers import own_embedding, read_layers, run_layers
 from foretree.models.operators import embed, linear, normalise
 from foretree.models.rope import rope_settings, rope_table
 from foretree.models.settings import Settings, UnsupportedModelError
-from foretree.models.transformer import Layer, read_dimensions
+from foretree.models.transformer import Layer
 
 TAPS = "eagle_aux_hidden_state_layer_ids"
 
@@ -39,12 +39,9 @@ class Eagle3(LayerHead):
     kind = "eagle3"
 
     def __init__(self, settings: Settings, shapes: Shapes, target: Dimensions) -> None:
-        own = layer_settings(settings)
-        traits = layer_traits(own, shapes)
-        sizes = read_dimensions(own, target.context, traits)
+        own, traits, sizes = read_layers(settings, shapes, target)
         hidden, epsilon = sizes.hidden, own.positive("rms_norm_eps", 1e-6)
         require_fit("hidden size", settings.size("target_hidden_size", hidden), target.hidden)
-        require_fit("vocabulary", sizes.vocabulary, target.vocabulary)
         taps, inputs = _taps(settings, target.layers), matrix_shape(shapes, "fc.weight")[1]
         if inputs != len(taps) * target.hidden:
             raise UnsupportedModelError(f"it reads {inputs} values, but the layers {taps} have {target.hidden} each")

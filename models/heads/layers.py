@@ -8,15 +8,18 @@ from torch import Tensor
 from foretree.models.base import Dimensions, Projection, Rows
 from foretree.models.heads.base import Shapes, require_fit
 from foretree.models.settings import Settings
-from foretree.models.transformer import Traits
+from foretree.models.transformer import Traits, read_dimensions
 
 
-def layer_settings(settings: Settings) -> Settings:
-    """The layout of "speculators" nests them."""
-    return Settings(settings.get("transformer_layer_config", dict, dict(settings.values)))
+def read_layers(settings: Settings, shapes: Shapes, target: Dimensions) -> tuple[Settings, Traits, Dimensions]:
+    own = Settings(settings.get("transformer_layer_config", dict, dict(settings.values)))  # "speculators" nests them
+    traits = _traits(own, shapes)
+    sizes = read_dimensions(own, target.context, traits)
+    require_fit("vocabulary", sizes.vocabulary, target.vocabulary)
+    return own, traits, sizes
 
 
-def layer_traits(settings: Settings, shapes: Shapes) -> Traits:
+def _traits(settings: Settings, shapes: Shapes) -> Traits:
     """Heads for Qwen often call themselves Llamas, so the tensors decide."""
 
     def holds(ending: str) -> bool:
@@ -27,7 +30,7 @@ def layer_traits(settings: Settings, shapes: Shapes) -> Traits:
         output_bias=holds("o_proj.bias"),
         mlp_bias=holds("down_proj.bias"),
         head_norms=holds("q_norm.weight"),
-        sliding=["sliding_attention" in settings.get("layer_types", list, [])[at : at + 1] for at in range(1024)],
+        sliding=settings.sliding_layers(lambda _: False),
     )
 
 

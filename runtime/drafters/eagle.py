@@ -47,7 +47,7 @@ class _HeadDecoder(Decoder):
 
 class EagleDrafter(NetworkDrafter):
     def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
+        super().__init__(setting.bridge)
         self._kind, self._sources = setting.facts.kind, setting.target.lanes
         self._passes = DraftPasses(_HeadDecoder(setting), setting.noise, setting.bridge, first=1)
 

@@ -12,7 +12,7 @@ class MedusaDrafter(NetworkDrafter):
     name = "medusa"
 
     def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
+        super().__init__(setting.bridge)
         self._stages = Stages(setting, setting.facts.stages)
         self._by_depth: dict[int, dict[int, Any]] = {}  # of each lane, in this round
 

@@ -14,7 +14,7 @@ class MlpDrafter(NetworkDrafter):
     name = "mlp"
 
     def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
+        super().__init__(setting.bridge)
         self._stages = Stages(setting, setting.facts.stages)
         self._states: dict[int, dict[Node | None, NDArray[np.float32]]] = {}  # of each lane, in this round
 

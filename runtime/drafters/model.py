@@ -18,15 +18,19 @@ FREQUENT_SHARE = 0.25  # of the vocabulary. Tokenizers number their tokens rough
 FOREIGN_SHARE = 0.35  # of recent tokens being infrequent, past which the whole head is used
 
 
+def open_passes(setting: Setting) -> DraftPasses:
+    engine, facts, target, noise, bridge = setting
+    costs = PassCosts(engine, facts, like=target.costs)
+    decoder = Decoder(engine, "draft", facts, setting.sizes, target.context, {"noise": noise.table}, costs)
+    return DraftPasses(decoder, noise, bridge)
+
+
 class ModelDrafter(NetworkDrafter):
     name = "model"
 
-    def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
-        engine, facts, target, noise, bridge = setting
-        costs = PassCosts(engine, facts, like=target.costs)
-        decoder = Decoder(engine, "draft", facts, setting.sizes, target.context, {"noise": noise.table}, costs)
-        self.passes = DraftPasses(decoder, noise, bridge)
+    def __init__(self, passes: DraftPasses) -> None:
+        super().__init__(passes.bridge)
+        self.passes = passes
 
     def run(self, nodes: list[Node], read: Read[T]) -> Mapping[Node, T]:
         buffers = self.passes.decoder.buffers
@@ -59,8 +63,8 @@ class TrimmedDrafter(ModelDrafter):
 
     name = "trimmed"
 
-    def __init__(self, whole: ModelDrafter) -> None:
-        self.passes, self._bridge = whole.passes, whole._bridge
+    def __init__(self, passes: DraftPasses) -> None:
+        super().__init__(passes)
         self._marks: weakref.WeakKeyDictionary[Sequence, tuple[int, NDArray[np.bool_], bool]] = (
             weakref.WeakKeyDictionary()
         )

@@ -38,8 +38,8 @@ class NetworkDrafter(Drafter):
     sees_noise = True
     trust = 5.0
 
-    def __init__(self, setting: Setting) -> None:
-        self._bridge = setting.bridge
+    def __init__(self, bridge: Bridge) -> None:
+        self._bridge = bridge
 
     @abstractmethod
     def run(self, nodes: list[Node], read: Read[T]) -> Mapping[Node, T]:

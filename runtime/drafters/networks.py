@@ -8,7 +8,7 @@ from foretree.runtime.drafters.eagle import EagleDrafter
 from foretree.runtime.drafters.early_exit import EarlyExitDrafter
 from foretree.runtime.drafters.medusa import MedusaDrafter
 from foretree.runtime.drafters.mlp import MlpDrafter
-from foretree.runtime.drafters.model import ModelDrafter
+from foretree.runtime.drafters.model import ModelDrafter, open_passes
 from foretree.runtime.drafters.network import NetworkDrafter, Setting
 from foretree.runtime.drafters.pard import PardDrafter
 from foretree.runtime.drafters.skipping import SkipDrafter
@@ -16,7 +16,7 @@ from foretree.runtime.engines.base import Engine
 from foretree.runtime.noise import Noise, TranslatedNoise
 
 KINDS: dict[str, Callable[[Setting], NetworkDrafter]] = {
-    "model": ModelDrafter,
+    "model": lambda setting: ModelDrafter(open_passes(setting)),
     "pard": PardDrafter,
     "eagle": EagleDrafter,
     "eagle3": EagleDrafter,

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from foretree.runtime.drafters.model import ModelDrafter
+from foretree.runtime.drafters.model import ModelDrafter, open_passes
 from foretree.runtime.drafters.network import Read, Setting, T
 from foretree.runtime.tree import Node
 
@@ -14,7 +14,7 @@ class PardDrafter(ModelDrafter):
     name = "pard"
 
     def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
+        super().__init__(open_passes(setting))
         self._mask = setting.facts.mask_token
         self._by_depth: dict[int, list[Any]] = {}  # of each lane, in this round
 

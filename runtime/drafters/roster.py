@@ -37,7 +37,7 @@ class Roster:
             self._auto += [network.name] * manifest.draft.pays
             drafters.append(network)
         if type(network) is ModelDrafter:
-            drafters += [TrimmedDrafter(network), PhraseDrafter()]
+            drafters += [TrimmedDrafter(network.passes), PhraseDrafter()]
         self.drafters: dict[str, Drafter] = {drafter.name: drafter for drafter in drafters}
         self._forced = ForcedDrafter()
         self._learning = [drafter for drafter in drafters if isinstance(drafter, LearningDrafter)]

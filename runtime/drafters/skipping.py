@@ -33,7 +33,7 @@ class SkipDrafter(NetworkDrafter):
     name = "skip"
 
     def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
+        super().__init__(setting.bridge)
         engine, facts, self._target, self._noise, _ = setting
         target, bundle = self._target, engine.bundle
         given = {name: target.buffers[name] for name in target.caches} | {"noise": self._noise.table}

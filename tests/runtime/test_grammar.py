@@ -19,7 +19,7 @@ SCHEMA = {
     "required": ["the name", "age", "tags"],
     "additionalProperties": False,
 }
-PATTERN = r"(the|a) [a-z]{2,5} sat on \d{1,3} mats?\."
+PATTERN = r"(the|a) [a-z]{2,5} sat on [0-9]{1,3} mats?\."  # Rust and Python know different digits as \d
 CONSTRAINTS = {
     "schema": ({"json_schema": SCHEMA}, lambda text: jsonschema.validate(json.loads(text), SCHEMA) is None),
     "regex": ({"regex": PATTERN}, lambda text: re.fullmatch(PATTERN, text)),

@@ -87,6 +87,9 @@ def test_an_interrupted_training_goes_on_where_it_was(predictable, tmp_path, mon
     held_out = prompts_in(work / "held-out.safetensors")
     assert len(held_out) == 8
     assert not held_out & prompts_in(*shards)
+    for damaged in work / "student.pt", next(iter(shards)):
+        damaged.write_bytes(b"cut")
+        assert f"{damaged.name} is damaged" in run(*command)[2]
 
 
 def test_built_in_prompts_on_stock_operators(checkpoint, tmp_path):
