@@ -83,7 +83,7 @@ def main() -> None:
     parser.add_argument("bundle", type=Path)
     parser.add_argument("--without", type=Path, metavar="BUNDLE", help="the same target, exported with no draft")
     parser.add_argument("--trained", type=Path, metavar="HEAD", help="only compare with this head's held-out figure")
-    parser.add_argument("--shuffled", action="store_true")
+    parser.add_argument("--tree", type=int, nargs="+", help="also draft this shape, with true and with shuffled states")
     parser.add_argument("--prompts", type=Path, default=BUILT_IN)
     parser.add_argument("--limit", type=int)
     parser.add_argument("--max-tokens", type=int, default=128)
@@ -105,8 +105,8 @@ def main() -> None:
             "alone": (model, {"drafter": "model"}),
             "auto": (model, {}),
         }
-        if args.shuffled:
-            contestants["shuffled"] = contestants["alone"]
+        if args.tree:
+            contestants["fixed tree"] = contestants["shuffled"] = model, {"drafter": "model", "tree": args.tree}
         if args.without:
             contestants["auto without"] = load(args.without), {}
         race(contestants, args)

@@ -41,7 +41,7 @@ def export(
     `backend` is "cpu", "cuda", "tensorrt" or "onnx", or several. All but "cpu" share one set of portable graphs,
     which compute in `precision`: "fp16" (the default), "bf16" or "fp32".
     `warm` is how many tokens the model writes to fill the drafters' tables; by default up to 16,384,
-    and none beside a small draft model.
+    and none beside a head or a small draft model.
     """
     form = Form.parse(quant, backend, precision)
     if context is not None:

@@ -142,11 +142,12 @@ class Manifest(Record):
 
     @property
     def has_good_draft(self) -> bool:
-        """A small model with the target's tokenizer, beside which the tables add less than they cost."""
-        draft = self.draft
-        return bool(
-            draft and draft.kind == "model" and not self.bridge and 6 * draft.parameters < self.target.parameters
-        )
+        """A head, or a small model with the target's tokenizer. Beside it, the tables add less than they cost."""
+        if self.draft is None or self.draft.is_self:
+            return False
+        if self.draft.kind in ("model", "pard"):
+            return self.bridge is None and 6 * self.draft.parameters < self.target.parameters
+        return True
 
 
 def damaged(folder: Path, cause: object) -> ForetreeError:
