@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> None:
         elif facts:
             print(
                 f"{role}: {facts.source} ({facts.architecture}, {facts.parameters / 1e6:,.0f}M parameters, "
-                f"{facts.layers} layers, vocabulary {facts.vocabulary}, context {facts.context})"
+                f"layers {facts.layers}, vocabulary {facts.vocabulary}, context {facts.context})"
             )
     print(f"widths: {', '.join(map(str, manifest.widths))}; warm tables: {'yes' if manifest.drafter_state else 'no'}")
     for name, lowering in manifest.lowerings.items():
