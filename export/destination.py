@@ -41,7 +41,7 @@ def staged(destination: Path, require_replaceable: Callable[[Path], None] = requ
         stack.callback(shutil.rmtree, work, ignore_errors=True)
         (work / "new").mkdir(parents=True)
         with suppress(OSError):  # some file systems have no locks
-            stack.enter_context(_locked(work))
+            stack.enter_context(locked(work))
         yield work / "new"
         _flush(work / "new")
         require_replaceable(destination)
@@ -65,7 +65,7 @@ def _opened(path: Path) -> Iterator[int]:
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path) -> Iterator[None]:
     with _opened(folder) as descriptor:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         yield
@@ -74,7 +74,7 @@ def _locked(folder: Path) -> Iterator[None]:
 def _remove_abandoned(parent: Path) -> None:
     """An export that was killed outright leaves its folder, but no lock on it."""
     for folder in parent.glob(PARTIAL + "*"):
-        with suppress(OSError), _locked(folder):
+        with suppress(OSError), locked(folder):
             shutil.rmtree(folder)
 
 

@@ -4,6 +4,9 @@ import itertools
 import random
 from collections.abc import Iterator
 
+# Options that override a checkpoint's defaults, so that its text follows its own distribution.
+UNFILTERED = {"top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
+
 TOPICS = """
 volcanoes; the Roman Empire; photosynthesis; inflation; learning the guitar; a job interview; black holes;
 the immune system; climate change; chess; the printing press; a small bakery; marathon training; electric cars;

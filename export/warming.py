@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from foretree.export.seeds import seed_prompts
+from foretree.export.seeds import UNFILTERED, seed_prompts
 from foretree.runtime.manifest import Manifest
 from foretree.runtime.model import MAX_SEQUENCES, load
 
@@ -41,14 +41,7 @@ def warm_tables(bundle: Path, manifest: Manifest, tokens: int, state: Path, adva
                         return
                     seed, text = next(prompts)
                 ids = model.tokenize([{"role": "user", "content": text}] if manifest.text.chat_template else text)
-                sampling = {
-                    "temperature": 0.7,
-                    "seed": seed,
-                    "top_k": 0,
-                    "top_p": 1,
-                    "min_p": 0,
-                    "repetition_penalty": 1,
-                }
+                sampling = {"temperature": 0.7, "seed": seed, **UNFILTERED}
                 watching = {"drafter": ["ngram", "recycling"], "tree": (), "cancel": cancel}
                 result = model.generate(ids[-context // 2 :], max_tokens=TOKENS_PER_PROMPT, **sampling, **watching)
                 count = max(1, len(result.tokens))

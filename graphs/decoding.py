@@ -12,6 +12,7 @@ from foretree.models.causal import CausalModel
 from foretree.models.heads.base import Head
 from foretree.models.operators import node
 
+GUESSES = ["guesses", "chances", "logits"]  # the first outputs of every graph that drafts
 ROW_PORTS = {
     "tokens": integers("rows"),
     "positions": integers("rows"),
@@ -61,7 +62,7 @@ def draft_graph(model: CausalModel, noise_width: int, skipping: bool = False) ->
     inputs["wanted"] = Port(torch.bool, (-(-sizes.vocabulary // VOCABULARY_BLOCK),))
     if skipping:
         inputs["lives"] = integers(2 * sizes.layers)
-    return Signature(inputs, ["guesses", "chances", "logits", *(name + UPDATED for name in caches)], compute, model)
+    return Signature(inputs, [*GUESSES, *(name + UPDATED for name in caches)], compute, model)
 
 
 @functools.cache

@@ -4,12 +4,10 @@ import torch
 from torch import Tensor
 
 from foretree.graphs.choosing import RANKS, choice_ports, rank
-from foretree.graphs.decoding import ROW_PORTS, cache_ports, commit_graph, rows_of
+from foretree.graphs.decoding import GUESSES, ROW_PORTS, cache_ports, commit_graph, rows_of
 from foretree.graphs.signature import UPDATED, Port, Signature, integers
 from foretree.models.causal import CausalModel
 from foretree.models.heads.base import Head, LayerHead, StagedHead
-
-GUESSES = ["guesses", "chances", "logits"]
 
 
 def head_graphs(target: CausalModel, head: Head) -> dict[str, Signature]:

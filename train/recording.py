@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from foretree.export.seeds import UNFILTERED
 from foretree.runtime.drafters.base import Drafter, Guesses
 from foretree.runtime.errors import ForetreeError
 from foretree.runtime.model import MAX_SEQUENCES, Model
@@ -17,8 +18,6 @@ from foretree.runtime.sequence import Sequence
 from foretree.runtime.tree import Node
 from foretree.train.conversations import Conversation
 from foretree.train.workspace import replacing
-
-UNFILTERED = {"top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
 
 
 class Document(NamedTuple):

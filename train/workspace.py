@@ -1,14 +1,14 @@
 """The folder in which a training keeps its text and checkpoints, so that it can be resumed."""
 
-import fcntl
 import json
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from foretree.export.destination import locked
 from foretree.runtime.errors import ForetreeError
 
 FORMAT = 1
@@ -45,17 +45,14 @@ class Workspace:
 @contextmanager
 def open_workspace(folder: Path, purpose: dict[str, Any]) -> Iterator[Workspace]:
     folder.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
+    with ExitStack() as stack:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            stack.enter_context(locked(folder))
         except BlockingIOError as error:
             raise ForetreeError(f"another training is running in {folder}") from error
         except OSError:
             pass  # some file systems have no locks
         yield Workspace(folder, purpose)
-    finally:
-        os.close(descriptor)
 
 
 @contextmanager

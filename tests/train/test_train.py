@@ -13,6 +13,7 @@ from foretree.export import export
 from foretree.train import train
 from foretree.train.fitting import Fitting
 from foretree.train.recording import read_shard
+from foretree.train.workspace import open_workspace
 from support import save
 
 PROMPTS = [f"{first} {second}" for first in ("the", "cat", "sat", "on", "that") for second in "abcdefghijklmnop"]
@@ -124,3 +125,10 @@ def test_no_other_folder_is_touched(checkpoint, tmp_path, name):
     with pytest.raises(foretree.ForetreeError, match="exists and is not"):
         train(checkpoint, tmp_path / "head")
     assert list(tmp_path.glob("*/*")) == [mine]
+
+
+def test_one_folder_holds_one_training_at_a_time(tmp_path):
+    with open_workspace(tmp_path, {}), pytest.raises(foretree.ForetreeError, match="another training is running"):
+        open_workspace(tmp_path, {}).__enter__()
+    with open_workspace(tmp_path, {}) as work:
+        assert work.folder == tmp_path
