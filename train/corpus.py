@@ -33,7 +33,7 @@ def export_tapped(bundle: Path, target: Source, taps: Sequence[int], form: Form,
 
 
 def write_corpus(
-    work: Workspace, bundle: Path, prompts: Prompts, until: float, threads: int | None, progress: bool
+    work: Workspace, bundle: Path, prompts: Prompts | None, until: float, threads: int | None, progress: bool
 ) -> None:
     """Until the workspace's clock reads `until`, or the disk is nearly full; but at least one shard."""
     if _shards(work) and work.seconds >= until:
@@ -63,9 +63,12 @@ def write_corpus(
 
 
 def read_corpus(work: Workspace) -> Corpus:
-    return Corpus(
-        [document for path in _shards(work) for document in read_shard(path)], read_shard(work.folder / HELD_OUT)
-    )
+    """A model that plays the user may repeat a held-out prompt. Such text is left out."""
+    held_out = read_shard(work.folder / HELD_OUT)
+    prompts = [document.tokens[: document.start] for document in held_out]
+    written = [document for path in _shards(work) for document in read_shard(path)]
+    unseen = [each for each in written if not any(each.tokens[: len(prompt)].equal(prompt) for prompt in prompts)]
+    return Corpus(unseen or written, held_out)
 
 
 def _shards(work: Workspace) -> list[Path]:

@@ -23,7 +23,7 @@ from foretree.train.workspace import replacing
 class Document(NamedTuple):
     tokens: Tensor
     states: Tensor  # for each token but the last, in bf16, since the first token's can overflow fp16
-    start: int  # tokens of the first prompt, which the model did not write
+    start: int  # tokens of the prompt, before the text that counts
 
 
 class _Listener(Drafter):
@@ -47,9 +47,9 @@ def record(model: Model, conversations: Iterator[Conversation], first_seed: int 
     listener, seeds = _Listener(model), itertools.count(first_seed)
 
     def hold(conversation: Conversation) -> Generator[Document | None, None, None]:
-        turn = next(conversation)
-        start = len(turn.prompt)
+        turn, start = next(conversation), 0
         while True:
+            start = start or turn.counts * len(turn.prompt)
             options = {"max_tokens": turn.max_tokens, "temperature": turn.temperature, "seed": (seed := next(seeds))}
             text = ""
             for chunk in model.stream(turn.prompt, drafter=listener, tree=(), **options, **UNFILTERED):

@@ -33,7 +33,7 @@ from foretree.train.students.base import Student
 from foretree.train.workspace import open_workspace
 
 CONTEXT = 2048  # of a prompt and its answer; a longer prompt loses its start
-WRITING_SHARE = 0.4  # of the time
+WRITING_SHARE = 0.5  # of the time
 LAST_SHARE = 0.01  # of the time, left for measuring and saving
 REPORT = "training.json"
 
@@ -80,7 +80,8 @@ def train(
         path_of("a model", model)
         target = Source(Checkpoint(model, progress), CONTEXT)
         text = read_text_settings(target.checkpoint, target.tokenizer)
-        split = split_prompts(listed, Tokenizer(target.tokenizer.to_str(), text, target.sizes.vocabulary))
+        tokenizer = Tokenizer(target.tokenizer.to_str(), text, target.sizes.vocabulary)
+        split = None if listed is None else split_prompts(listed, tokenizer)
         digest = hashlib.sha256(ascii(listed).encode()).hexdigest()
         purpose = {"model": target.fingerprint, "kind": kind, "quant": quant, "list of prompts": digest}
         folder = destination.with_name(destination.name + ".training")
