@@ -1,12 +1,15 @@
 """What a bundle's head or self-draft earns: alone, with shuffled states, and in `auto` against `auto` without it."""
 
 import argparse
+import itertools
 import json
 import random
 import statistics
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -14,6 +17,18 @@ from unittest import mock
 import foretree
 from foretree.bench.prompts import BUILT_IN, read_cases, spread
 from foretree.runtime.lanes import Lane
+
+TURN_TOKENS = 16
+SETTLE_SECONDS = 0.003  # for the last model's threads to stop spinning
+
+Contestant = tuple[foretree.Model, dict[str, Any]]  # each has a model of its own, since their runs overlap
+
+
+@dataclass
+class Run:
+    tokens: list[int]
+    rounds: int = 0  # after the first token, as are the seconds
+    seconds: float = 0.0
 
 
 @contextmanager
@@ -33,13 +48,12 @@ def shuffled_states(model: foretree.Model) -> Iterator[None]:
         yield
 
 
-def tokens_per_round(results: list[foretree.Result]) -> float:
-    return sum(len(result.tokens) - 1 for result in results) / sum(result.stats.rounds - 1 for result in results)
+def tokens_per_round(runs: list[Run]) -> float:
+    return sum(len(run.tokens) - 1 for run in runs) / sum(run.rounds for run in runs)
 
 
-def rate(results: list[foretree.Result]) -> float:
-    seconds = sum(result.stats.seconds - result.stats.first_token_seconds for result in results)
-    return sum(len(result.tokens) - 1 for result in results) / seconds
+def rate(runs: list[Run]) -> float:
+    return sum(len(run.tokens) - 1 for run in runs) / sum(run.seconds for run in runs)
 
 
 def held_out(model: foretree.Model, head: Path) -> None:
@@ -50,27 +64,46 @@ def held_out(model: foretree.Model, head: Path) -> None:
         sampler_choice = iter(case["answer"])
         with mock.patch("foretree.runtime.sampler.Sampler.choose", lambda *_, own=sampler_choice: next(own)):
             options = {"max_tokens": len(case["answer"]), "logit_bias": {0: 1.0}, "tree": (1, 1, 1)}
-            results.append(model.generate(case["prompt"], drafter="model", **options))
-        assert results[-1].tokens == case["answer"]
+            result = model.generate(case["prompt"], drafter="model", **options)
+        assert result.tokens == case["answer"]
+        results.append(Run(result.tokens, result.stats.rounds - 1))
     ours, theirs = tokens_per_round(results), report["tokens_per_round"]
     print(f"held out: {ours:.3f} tokens a round here, {theirs:.3f} in the trainer ({ours / theirs - 1:+.2%})")
 
 
-def race(contestants: dict[str, tuple[foretree.Model, dict[str, Any]]], args: argparse.Namespace) -> None:
-    """They take turns on each prompt, in rotating order, and each run starts from `reset`."""
-    runs: dict[str, dict[str, list[foretree.Result]]] = {name: defaultdict(list) for name in contestants}
-    names, sampling = list(contestants), {"max_tokens": args.max_tokens, "temperature": args.temperature, "seed": 1}
-    for at, case in enumerate(spread(read_cases(args.prompts), args.limit)):
+def take_turns(streams: dict[str, Iterator[foretree.Chunk]]) -> dict[str, Run]:
+    """A few tokens each, in turn, so that all meet the same load on the machine. The first token is not timed."""
+    runs = {name: Run(list(next(stream).tokens)) for name, stream in streams.items()}
+    for goal in itertools.count(TURN_TOKENS, TURN_TOKENS):
+        for name, run in runs.items():
+            time.sleep(SETTLE_SECONDS)
+            start = time.perf_counter()
+            while len(run.tokens) < goal and (chunk := next(streams[name], None)):
+                run.tokens += chunk.tokens
+                run.rounds += 1
+            run.seconds += time.perf_counter() - start
+        if all(len(run.tokens) < goal for run in runs.values()):
+            break
+    return runs
+
+
+def race(contestants: dict[str, Contestant], args: argparse.Namespace) -> None:
+    """Each run starts from `reset`."""
+    runs: dict[str, dict[str, list[Run]]] = {name: defaultdict(list) for name in contestants}
+    sampling = {"max_tokens": args.max_tokens, "temperature": args.temperature, "seed": 1}
+    for case in spread(read_cases(args.prompts), args.limit):
         prompt = [{"role": "user", "content": case.prompt}] if isinstance(case.prompt, str) else case.prompt
-        for name in names[at % len(names) :] + names[: at % len(names)]:
-            model, options = contestants[name]
-            model.reset()
-            with shuffled_states(model) if name == "shuffled" else nullcontext():
-                runs[name][case.task].append(model.generate(prompt, **sampling, **options))
+        streams = {}
+        with shuffled_states(contestants["shuffled"][0]) if "shuffled" in contestants else nullcontext():
+            for name, (model, options) in contestants.items():
+                model.reset()
+                streams[name] = model.stream(prompt, **sampling, **options)
+            for name, run in take_turns(streams).items():
+                runs[name][case.task].append(run)
         assert len({tuple(own[case.task][-1].tokens) for own in runs.values()}) == 1, "drafting changed the text"
     for name, by_task in runs.items():
         speedups = {task: rate(own) / rate(runs["plain"][task]) for task, own in by_task.items()}
-        results = [result for own in by_task.values() for result in own]
+        results = [run for own in by_task.values() for run in own]
         print(
             f"{name:14}{tokens_per_round(results):5.2f} tokens a round, {rate(results):6.1f} a second, "
             f"{statistics.geometric_mean(speedups.values()):.2f}x plain:",
@@ -81,7 +114,8 @@ def race(contestants: dict[str, tuple[foretree.Model, dict[str, Any]]], args: ar
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bundle", type=Path)
-    parser.add_argument("--without", type=Path, metavar="BUNDLE", help="the same target, exported with no draft")
+    parser.add_argument("--alone", action="store_true", help="also run the draft with no other drafter")
+    parser.add_argument("--against", type=Path, nargs="+", default=[], help="bundles of the same target, run in auto")
     parser.add_argument("--trained", type=Path, metavar="HEAD", help="only compare with this head's held-out figure")
     parser.add_argument("--tree", type=int, nargs="+", help="also draft this shape, with true and with shuffled states")
     parser.add_argument("--prompts", type=Path, default=BUILT_IN)
@@ -97,18 +131,16 @@ def main() -> None:
             model.generate("Here are some colours:", max_tokens=32, ignore_eos=True)  # first touches of memory
             return model
 
-        model = load(args.bundle)
         if args.trained:
-            return held_out(model, args.trained)
-        contestants = {
-            "plain": (model, {"drafter": "off"}),
-            "alone": (model, {"drafter": "model"}),
-            "auto": (model, {}),
-        }
+            return held_out(load(args.bundle), args.trained)
+        options: dict[str, dict[str, Any]] = {"plain": {"drafter": "off"}, "auto": {}}
+        if args.alone:
+            options["alone"] = {"drafter": "model"}
         if args.tree:
-            contestants["fixed tree"] = contestants["shuffled"] = model, {"drafter": "model", "tree": args.tree}
-        if args.without:
-            contestants["auto without"] = load(args.without), {}
+            options["fixed tree"] = options["shuffled"] = {"drafter": "model", "tree": args.tree}
+        contestants: dict[str, Contestant] = {name: (load(args.bundle), own) for name, own in options.items()}
+        for other in args.against:
+            contestants[other.name] = load(other), {}
         race(contestants, args)
 
 

@@ -19,7 +19,7 @@ SECONDS_PER_PASS = 100e-6
 
 KNOTS = np.log([1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32, 128])
 # An update takes 0.1 ms with cold caches, so only some passes of a familiar row count are looked at.
-FAMILIAR, SAMPLING = 8, 3
+FAMILIAR, SPARSEST = 8, 8
 HOPE = 0.93  # a row count that has hardly been tried looks this much cheaper, or it might never be
 NOISE = 0.08**2  # variance of the logarithm of one timing
 SPEED, PER_KEY, PER_PAIR, BY_ROWS = 0, 1, 2, slice(3, None)
@@ -82,7 +82,8 @@ class PassCosts:
             return  # it paid for first touches of memory
         self._seen[rows] += 1
         self._hope[rows] = min(1.0, self._hope[rows] + (1 - HOPE) / 3)
-        if self._seen[rows] > FAMILIAR and self._seen[rows] % SAMPLING:
+        seen = int(self._seen[rows])
+        if seen > FAMILIAR and seen % min(SPARSEST, 3 + seen // 64):
             return
         by_rows, keys, per_row = self._terms(lengths)
         total = by_rows[rows] + keys + per_row * rows

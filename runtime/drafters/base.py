@@ -18,6 +18,7 @@ class Drafter(ABC):
 
     needs_top = False  # whether `observe` reads Node.top
     sees_noise = False  # whether its chances already allow for the noise that a sampled token is chosen by
+    by_level = False  # whether a node must wait for a later step than its parent
     trust = 1.0  # its first weight against other drafters, until their records tell
 
     @property

@@ -1,7 +1,6 @@
 """EAGLE-1, 2 and 3. A row of the head is a token with the state before it: the target's, or else its own last."""
 
 import collections.abc
-from collections import defaultdict
 from collections.abc import Mapping
 
 import numpy as np
@@ -46,6 +45,8 @@ class _HeadDecoder(Decoder):
 
 
 class EagleDrafter(NetworkDrafter):
+    by_level = True  # a child reads its parent's output
+
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting.bridge)
         self._kind, self._sources = setting.facts.kind, setting.target.lanes
@@ -56,15 +57,8 @@ class EagleDrafter(NetworkDrafter):
         return self._kind
 
     def run(self, nodes: list[Node], read: Read[T]) -> Mapping[Node, T]:
-        # A child needs its parent's output, so the two cannot share a pass.
-        turns, waves, found = dict[Node | None, int](), defaultdict(list), dict[Node, T]()
-        for node in nodes:
-            turns[node] = turns.get(node.parent, -1) + 1
-            waves[turns[node]].append(node)
-        for wave in waves.values():
-            asked = self._passes.run(wave)
-            found.update(zip(asked, read(self._passes.decoder.buffers, len(asked)), strict=True))
-        return found
+        asked = self._passes.run(nodes)
+        return dict(zip(asked, read(self._passes.decoder.buffers, len(asked)), strict=True))
 
     def observe(self, root: Node, emitted: list[int]) -> None:
         # Only the root's rows are kept: accepted guesses run again, with the target's own states.

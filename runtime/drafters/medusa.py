@@ -10,6 +10,7 @@ from foretree.runtime.tree import Node
 
 class MedusaDrafter(NetworkDrafter):
     name = "medusa"
+    by_level = True  # each depth is a graph of its own, to be weighed on its own
 
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting.bridge)

@@ -12,6 +12,7 @@ from foretree.runtime.tree import Node
 
 class MlpDrafter(NetworkDrafter):
     name = "mlp"
+    by_level = True
 
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting.bridge)

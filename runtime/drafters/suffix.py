@@ -1,5 +1,6 @@
 """Drafts by copying what followed the longest earlier occurrence of the text's ending (SAM, SuffixDecoding)."""
 
+import math
 import weakref
 from abc import abstractmethod
 from typing import Any
@@ -85,6 +86,9 @@ class HistoryDrafter(_AutomatonDrafter, LearningDrafter):
     def __init__(self) -> None:
         super().__init__()
         self.reset()
+
+    def lag_seconds(self, sequence: Sequence) -> float:
+        return 0.0 if self._tokens else math.inf
 
     def finish(self, sequence: Sequence) -> None:
         self._remember([*sequence.tokens[max(0, sequence.prompt_length - LEAD) :], BOUNDARY])

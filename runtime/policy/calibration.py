@@ -16,6 +16,7 @@ from foretree.runtime.tree import Node
 LEAST_DOUBT = 0.005  # so that a child always ranks below its parent
 SUPPORT = 1.2  # starting log-odds for being offered by a drafter
 MEMORY = 0.997
+MOST_WAITING = 7
 BIAS, NOISE, FIRST_DRAFTER = 0, 1, 2  # then, for each drafter, its log-odds and whether it offers the token
 
 
@@ -26,6 +27,11 @@ class Standing(NamedTuple):
     sees_noise: bool
 
 
+class _Case(NamedTuple):
+    features: list[list[float]]  # of each guess at a node
+    outcome: list[bool]  # marks the right one, if any
+
+
 class _Regression:
     def __init__(self, trusts: list[float], noise_is_seen: bool) -> None:
         self.weights = [-SUPPORT - 0.3 * (len(trusts) - 1), 0.1 if noise_is_seen else 0.6]
@@ -33,15 +39,27 @@ class _Regression:
             self.weights += [math.sqrt(trust / sum(trusts)), SUPPORT]
         self._firmness = np.diag([1.0, 20.0, *[20.0, 1.5] * len(trusts)])
         self._evidence = np.zeros_like(self._firmness)
+        self._waiting: list[_Case] = []
+        self._cases = 0
 
-    def learn(self, features: np.ndarray, outcome: np.ndarray) -> None:
-        """One Newton step. `features` has a row for each guess, and `outcome` marks the right one, if any."""
+    def learn(self, case: _Case) -> None:
+        """Cases wait for each other once there have been some, since a step costs about the same for one or many."""
+        self._waiting.append(case)
+        self._cases += 1
+        if len(self._waiting) > min(self._cases // 8, MOST_WAITING):
+            self._newton_step(self._waiting)
+            self._waiting = []
+
+    def _newton_step(self, cases: list[_Case]) -> None:
+        features = np.array([row for case in cases for row in case.features])
+        members = np.eye(len(cases)).repeat([len(case.features) for case in cases], axis=1)  # [case, guess]
         odds = np.exp(np.minimum(features @ self.weights, 30))
-        chances = odds / (odds.sum() + 1)
-        mean = chances @ features
-        self._evidence *= MEMORY
-        self._evidence += (features.T * chances) @ features - mean[:, None] * mean
-        step = np.linalg.solve(self._firmness + self._evidence, outcome @ features - mean)
+        chances = odds / ((members @ odds + 1) @ members)
+        means = (members * chances) @ features
+        self._evidence *= MEMORY ** len(cases)
+        self._evidence += (features.T * chances) @ features - means.T @ means
+        outcome = np.array([right for case in cases for right in case.outcome])
+        step = np.linalg.solve(self._firmness + self._evidence, (outcome - chances) @ features)
         self.weights = (self.weights + step.clip(-1, 1)).tolist()
 
 
@@ -79,8 +97,7 @@ class Calibration:
                 if token not in rows:
                     rows[token] = [1.0, 0.0 if noise is None else noise.item(token)] + [0.0] * (2 * len(names))
                 rows[token][FIRST_DRAFTER + 2 * at : FIRST_DRAFTER + 2 * at + 2] = log_odds, 1.0
-        outcome = np.array([float(token == next_token) for token in rows])
-        self._regression(node, names).learn(np.array(list(rows.values())), outcome)
+        self._regression(node, names).learn(_Case(list(rows.values()), [token == next_token for token in rows]))
 
     def _noise_after(self, node: Node, names: list[str]) -> np.ndarray | None:
         """None where it could only upset the order of guesses that already hold it."""

@@ -10,7 +10,7 @@ LEAST_REACH = 0.1  # of a node whose children are worth guessing
 LEAST_PROMISE = 0.04  # of a node's reach that its children do not yet account for
 NODES_PER_STEP = 6  # for each sequence
 NEGLIGIBLE = 0.01  # tokens: a step that costs less is taken without weighing it
-OPTIMISM = 1.2  # a step also finds second guesses, and opens the way for further steps
+OPTIMISM = 0.35  # for each unit of skill: a step also finds second guesses, and opens the way for further steps
 
 by_reach = operator.attrgetter("reach")
 by_depth = operator.attrgetter("depth")
@@ -29,6 +29,11 @@ def best_purchase(reaches: list[float], row_prices: list[float]) -> tuple[int, f
         if tokens - row_prices[count] > best_profit:
             best, best_profit = count, tokens - row_prices[count]
     return best, best_profit
+
+
+def _mean_excess(mean: float, bar: float) -> float:
+    """Of a guess's chance over `bar`. Chances vary about their mean, as Beta(1, b), and only good ones get a row."""
+    return float(mean * max(0.0, 1 - bar) ** (1 / max(mean, 1e-3)))
 
 
 class Growth:
@@ -52,7 +57,7 @@ class Growth:
             for drafter in order:
                 name = drafter.name
                 nodes = [node for node in promising if name not in node.offers and drafter in readers[node.sequence]]
-                if (nodes := self._with_ancestors(nodes[:most], name)) and self._pays(drafter, nodes, margin):
+                if (nodes := self._with_ancestors(nodes[:most], drafter)) and self._pays(drafter, nodes, margin):
                     break
             else:
                 break
@@ -73,15 +78,16 @@ class Growth:
         next_row = min([(price - prices[count]) / rows for rows, price in further], default=1.0)
         return min(next_row, reaches[count - 1] if count else 1.0)
 
-    def _with_ancestors(self, nodes: list[Node], name: str) -> list[Node]:
+    def _with_ancestors(self, nodes: list[Node], drafter: Drafter) -> list[Node]:
         """A drafter is always asked about a parent before its child."""
-        chosen: dict[Node, None] = {}
+        name, chosen = drafter.name, dict[Node, None]()
         for node in nodes:
             path: list[Node] = []
             above: Node | None = node
-            while above and above not in chosen and name not in above.offers:
+            while above and name not in above.offers and (drafter.by_level or above not in chosen):
                 path.append(above)
                 above = above.parent
+            path = path[-1:] if drafter.by_level else path
             if len(chosen) + len(path) <= self._max_rows:
                 chosen.update(dict.fromkeys(path))
         return sorted(chosen, key=by_depth)
@@ -89,9 +95,14 @@ class Growth:
     def _pays(self, drafter: Drafter, nodes: list[Node], margin: float) -> bool:
         if (cost := self._price * self._panel.step_seconds(drafter, nodes)) < NEGLIGIBLE:
             return True
-        skill, gain = self._panel.records[drafter.name].skill, 0.0
+        record = self._panel.records[drafter.name]
+        if drafter.sees_noise and not record.asked:  # such a drafter always speaks
+            cost += self._price * record.upkeep
+        skill, gain = record.skill, 0.0
         for node in nodes:
             # A better guess can take the row of a worse one, and settling a doubt lets the tree go deeper.
             has_row = any(child.reach >= margin for child in node.children.values())
-            gain += max(0.0, node.reach * skill * node.doubt**0.75 - (0.0 if has_row else margin))
-        return OPTIMISM * gain > cost
+            gain += node.reach * _mean_excess(
+                skill * node.doubt**0.75, 0.0 if has_row else margin / max(node.reach, 1e-9)
+            )
+        return (1 + OPTIMISM * skill) * gain > cost

@@ -36,7 +36,7 @@ class Planner:
     def reset(self) -> None:
         self.panel.reset()
         self._plain_seconds = self._spent_seconds = 0.0  # what recent rounds' tokens would have taken, and did take
-        self._plain_pass = self._price = self._row_price = 0.0  # of this round
+        self._plain_pass = self._price = self._row_price = self._planning = 0.0  # of this round
         self._rest = 0  # rounds in which nobody is asked
         self._horizon = float(FIRST_HORIZON)
 
@@ -84,11 +84,13 @@ class Planner:
             used += _guesses(root)
         if free := [root for root in roots if root.sequence.options.tree is None and root.sequence.drafters]:
             self._buy(roots, free, ready, used)
+            self._planning = time.perf_counter() - start
             if not any(map(_guesses, roots)) and not any(map(_ran_a_graph, roots)):
-                self._rest = min(4, round((time.perf_counter() - start) / (IDLE_SHARE * self._plain_pass)))
+                self._rest = min(4, round(self._planning / (IDLE_SHARE * self._plain_pass)))
         return sampled
 
     def learn(self, emitted: dict[Node, list[int]], seconds: float) -> None:
+        start = time.perf_counter()
         for root, tokens in emitted.items():
             self.panel.learn(root, tokens)
         rewards: defaultdict[str, float] = defaultdict(float)
@@ -98,6 +100,7 @@ class Planner:
             self._spent_seconds = self._spent_seconds * MEMORY + seconds
             for root, tokens in emitted.items():
                 self._credit(root, tokens, rewards)
+            self._charge_own_time(list(emitted), self._planning + time.perf_counter() - start, rewards)
         for name, record in self.panel.records.items():
             if self._plain_pass:
                 record.end_round(rewards[name] - self._price * record.spent)
@@ -160,6 +163,15 @@ class Planner:
                             alone.setdefault(name, len(emitted) - node.depth)
         for name, share in shares.items():
             rewards[name] += max(share, alone.get(name, 0))
+
+    def _charge_own_time(self, roots: list[Node], seconds: float, rewards: defaultdict[str, float]) -> None:
+        """What the policy itself took falls on the drafters whose guesses it had to weigh."""
+        own = max(0.0, seconds - sum([record.spent for record in self.panel.records.values()]))
+        speakers = {name for root in roots for name in root.log_odds}
+        for name in speakers:
+            record = self.panel.records[name]
+            record.upkeep += 0.1 * (own / len(speakers) - record.upkeep)
+            rewards[name] -= self._price * own / len(speakers)
 
 
 def _guesses(root: Node) -> int:

@@ -7,7 +7,7 @@ tokens a second. It plays while an upper confidence bound on that is positive. E
 import math
 from dataclasses import dataclass
 
-HOPED_SKILL = 0.65
+HOPED_SKILL, HOPE_GUESSES = 0.65, 4  # a newcomer's, and how many guesses that hope counts for
 CONFIDENCE = 2.0  # standard errors
 WINDFALL = 1.5  # tokens: gains come rarely and whole, so one may just not have come yet
 
@@ -17,6 +17,7 @@ class Record:
     skill: float = HOPED_SKILL  # how often its first guess is right
     guesses: int = 0  # that have been judged since the last request began
     step: float = 0.0  # seconds for one call, if it cannot say so itself
+    upkeep: float = 0.0  # seconds of the policy's own, in a round in which it speaks
     spent: float = 0.0  # seconds, in this round
     asked: bool = False  # in this round
     rounds: float = 0.0  # that the next two are the mean of
@@ -32,7 +33,7 @@ class Record:
 
     def judge(self, right: bool) -> None:
         self.guesses += 1
-        self.skill += max(0.03, 1 / (self.guesses + 9)) * (right - self.skill)
+        self.skill += max(0.03, 1 / (self.guesses + HOPE_GUESSES)) * (right - self.skill)
 
     def end_round(self, reward: float) -> None:
         if self.asked or self.spent:
@@ -42,7 +43,7 @@ class Record:
         else:
             self.rounds = max(0.1, self.rounds * 0.997)
         if not self.asked:  # it slowly regains the benefit of the doubt
-            self.skill += 0.005 * (HOPED_SKILL - self.skill)
+            self.skill += 0.003 * (HOPED_SKILL - self.skill)
             self.step *= 0.99
 
     def start_request(self) -> None:

@@ -46,13 +46,12 @@ def test_states_survive_a_saved_prefix_and_a_neighbour_s_cache(headed, kind, tmp
 
 
 @pytest.mark.parametrize("kind", HEADS)
-def test_a_path_can_be_asked_about_at_once(headed, kind):
-    """As when another drafter has guessed it."""
-
+def test_a_path_that_another_drafter_guessed_can_be_asked_about(headed, kind):
     class Late(heads.Spy):
         def guess(self, nodes):
             chain = [root := nodes[0], child := Node(root.sequence, 8, root), Node(root.sequence, 9, child)]
-            return super().guess(chain)[:1]
+            steps = [[node] for node in chain] if model._scheduler._loop.network.by_level else [chain]
+            return [guesses for step in steps for guesses in heads.Spy.guess(self, step)][:1]
 
     with foretree.load(headed(kind, "none")) as model:
         model.generate(random_tokens(9), drafter=(spy := Late(model, [])), tree=(1,), max_tokens=5)
