@@ -92,7 +92,7 @@ def race(contestants: dict[str, Contestant], args: argparse.Namespace) -> None:
     runs: dict[str, dict[str, list[Run]]] = {name: defaultdict(list) for name in contestants}
     sampling = {"max_tokens": args.max_tokens, "temperature": args.temperature, "seed": 1}
     for case in spread(read_cases(args.prompts), args.limit):
-        prompt = [{"role": "user", "content": case.prompt}] if isinstance(case.prompt, str) else case.prompt
+        prompt = contestants["plain"][0]._tokenizer.as_question(case.prompt)
         streams = {}
         with shuffled_states(contestants["shuffled"][0]) if "shuffled" in contestants else nullcontext():
             for name, (model, options) in contestants.items():

@@ -138,8 +138,7 @@ def _prompts(model: Model, count: int) -> list[list[int]]:
     if (room := model.context - WINDOW * WINDOWS - 1) < 2:
         raise ForetreeError(f"a model needs a context of over {WINDOW * WINDOWS + 2} tokens to draft for itself")
     texts = itertools.islice(seed_prompts(), 0, 3 * count, 3)
-    chat = model._manifest.text.chat_template
-    return [model.tokenize([{"role": "user", "content": text}] if chat else text)[-room:] for text in texts]
+    return [model.tokenize(model._tokenizer.as_question(text))[-room:] for text in texts]
 
 
 def _last_state(model: Model, prompt: list[int]) -> NDArray[np.float32]:

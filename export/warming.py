@@ -40,7 +40,7 @@ def warm_tables(bundle: Path, manifest: Manifest, tokens: int, state: Path, adva
                     if (left := left - count) <= 0:
                         return
                     seed, text = next(prompts)
-                ids = model.tokenize([{"role": "user", "content": text}] if manifest.text.chat_template else text)
+                ids = model.tokenize(model._tokenizer.as_question(text))
                 sampling = {"temperature": 0.7, "seed": seed, **UNFILTERED}
                 watching = {"drafter": ["ngram", "recycling"], "tree": (), "cancel": cancel}
                 result = model.generate(ids[-context // 2 :], max_tokens=TOKENS_PER_PROMPT, **sampling, **watching)

@@ -1,8 +1,6 @@
 """Files of arrays with a versioned header: NumPy's .npz, with no pickle. docs/bundle.md lists each kind."""
 
 import json
-import os
-import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foretree.runtime.errors import ForetreeError
+from foretree.runtime.files import replacing
 
 FORMATS = {"drafter state": 1, "prefix cache": 1, "vocabulary bridge": 1, "skip sets": 1}
 HEADER = "header.json"
@@ -25,20 +24,12 @@ def write_archive(path: Path, kind: str, owner: str, arrays: Iterable[tuple[str,
     try:
         if path.exists() and not (path.is_file() and (not path.stat().st_size or _kind_of(path) == kind)):
             raise ForetreeError(f"{path} exists and is no {kind}: choose another file")
-        descriptor, partial = tempfile.mkstemp(".partial", dir=path.parent)
-        try:
-            with os.fdopen(descriptor, "wb") as file:
-                with zipfile.ZipFile(file, "w") as archive:
-                    header = {"kind": kind, "format": FORMATS[kind], "owner": owner}
-                    archive.writestr(zipfile.ZipInfo(HEADER), json.dumps(header))
-                    for name, array in arrays:
-                        with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
-                            np.save(member, array, allow_pickle=False)
-                file.flush()
-                os.fsync(descriptor)
-            Path(partial).replace(path)
-        finally:
-            Path(partial).unlink(missing_ok=True)
+        with replacing(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+            header = {"kind": kind, "format": FORMATS[kind], "owner": owner}
+            archive.writestr(zipfile.ZipInfo(HEADER), json.dumps(header))
+            for name, array in arrays:
+                with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                    np.save(member, array, allow_pickle=False)
     except OSError as error:
         raise ForetreeError(f"cannot write the {kind} {path}: {error.strerror or error}") from error
 

@@ -24,29 +24,34 @@ class Decoder:
         sizes: Mapping[str, int],
         context: int,
         given: Mapping[str, Buffer],
-        costs: PassCosts,
-        lanes: list[Lane] | None = None,
+        like: PassCosts | None = None,
+        host: "Decoder | None" = None,
     ) -> None:
-        """With the `lanes` and caches of another decoder, it runs rows in that one's open slots, and settles none."""
+        """`like` is the costs of another model on this device.
+
+        With a `host`, it shares that one's cache, runs rows in its open slots, and settles none.
+        """
         manifest = engine.bundle.manifest
         self.facts = facts
         self.context = min(context, self.facts.context)
-        self.costs = costs
+        self.costs = PassCosts(engine, facts, like)
         self.widths = sorted(manifest.widths)
         self.span, self.max_picks = self.widths[-1], manifest.max_picks
-        self.lanes = lanes or [Lane(index, self.span) for index in range(sizes["sequences"])]
+        self.lanes: list[Lane] = host.lanes if host else [Lane(index, self.span) for index in range(sizes["sequences"])]
+        if host:
+            given = {**given, **{name: host.buffers[name] for name in host.caches}}
 
         self._feed = (PortableFeed if engine.portable else KernelFeed)(
             self.lanes, self.context, self.span, self.facts.window
         )
         sizes = {**sizes, **self._feed.sizes}
         frozen = [sizes | {"rows": width, "picked": min(width, self.max_picks)} for width in self.widths]
-        self.buffers = allocate_for(engine, role, frozen[-1], given)
+        self.buffers: dict[str, Buffer] = allocate_for(engine, role, frozen[-1], given)
         if not engine.portable and self.buffers["mask"].shape[1] != self.span:
             raise engine.bundle.damaged("its widths do not match its graphs")
-        self.caches = [name for name in self.buffers if name.startswith("cache.")]
+        self.caches: list[str] = [name for name in self.buffers if name.startswith("cache.")]
         self._passes = [engine.bind(role, width, self.buffers) for width in frozen]
-        if lanes is None:
+        if host is None:
             self.buffers = allocate_for(engine, f"{role}_commit", sizes, self.buffers)
             self._commit = engine.bind(f"{role}_commit", sizes, self.buffers)
         self.keeps_states = "states" in engine.graphs[role].outputs

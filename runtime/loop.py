@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from foretree.runtime.costs import PassCosts
 from foretree.runtime.decoder import Decoder
 from foretree.runtime.drafters.model import ModelDrafter
 from foretree.runtime.drafters.networks import open_network
@@ -34,7 +33,7 @@ class Loop:
         vocabulary = manifest.target.vocabulary
         noise = Noise(engine, lanes, vocabulary)
         sizes = noise.sizes | {"sequences": lanes}
-        self.target = Decoder(engine, "target", manifest.target, sizes, context, {}, PassCosts(engine, manifest.target))
+        self.target = Decoder(engine, "target", manifest.target, sizes, context, {})
         self.planner = Planner(self.target.costs, noise, manifest.max_picks, vocabulary)
         self._verifier = Verifier(engine, self.target, noise)
         self.network = open_network(engine, self.target, noise)

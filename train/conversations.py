@@ -73,8 +73,7 @@ class Conversations:
                 yield self._improvised(random.Random(number), held_out=False)
 
     def _ids(self, prompt: Prompt, room: int) -> list[int]:
-        chat = [{"role": "user", "content": prompt}] if self._chat and isinstance(prompt, str) else prompt
-        return self._model.tokenize(chat)[room - self._model.context :]
+        return self._model.tokenize(self._model._tokenizer.as_question(prompt))[room - self._model.context :]
 
     def _once(self, prompt: Prompt, temperature: float) -> Conversation:
         yield Turn(self._ids(prompt, self._answer), self._answer, temperature)

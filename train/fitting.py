@@ -11,13 +11,14 @@ from torch.nn.functional import cross_entropy, linear
 
 from foretree.export.progress import bar
 from foretree.runtime.errors import ForetreeError
+from foretree.runtime.files import replacing
 from foretree.train.acceptance import measure
 from foretree.train.batches import Batch, pack, shuffled_batches
 from foretree.train.corpus import Corpus
 from foretree.train.optimizer import Muon
 from foretree.train.recording import Document
 from foretree.train.students.base import Student
-from foretree.train.workspace import Workspace, replacing
+from foretree.train.workspace import Workspace
 
 BATCH_TOKENS = 1536
 RATE, VECTOR_RATE, DECAY = 0.008, 0.004, 0.15

@@ -13,11 +13,11 @@ from torch import Tensor
 from foretree.export.seeds import UNFILTERED
 from foretree.runtime.drafters.base import Drafter, Guesses
 from foretree.runtime.errors import ForetreeError
+from foretree.runtime.files import replacing
 from foretree.runtime.model import MAX_SEQUENCES, Model
 from foretree.runtime.sequence import Sequence
 from foretree.runtime.tree import Node
 from foretree.train.conversations import Conversation
-from foretree.train.workspace import replacing
 
 
 class Document(NamedTuple):

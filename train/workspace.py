@@ -1,7 +1,6 @@
 """The folder in which a training keeps its text and checkpoints, so that it can be resumed."""
 
 import json
-import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,6 +9,7 @@ from typing import Any
 
 from foretree.export.destination import locked
 from foretree.runtime.errors import ForetreeError
+from foretree.runtime.files import PARTIAL, replacing
 
 FORMAT = 1
 LEDGER = "progress.json"
@@ -19,7 +19,7 @@ class Workspace:
     def __init__(self, folder: Path, purpose: dict[str, Any]) -> None:
         self.folder, self._purpose = folder, {"format": FORMAT} | purpose
         earlier = 0.0
-        if (folder / LEDGER).exists() or any(path.suffix != ".partial" for path in folder.iterdir()):
+        if (folder / LEDGER).exists() or any(path.suffix != PARTIAL for path in folder.iterdir()):
             try:
                 ledger = json.loads((folder / LEDGER).read_text("utf-8-sig"))
                 earlier = float(ledger["seconds"])
@@ -53,16 +53,3 @@ def open_workspace(folder: Path, purpose: dict[str, Any]) -> Iterator[Workspace]
         except OSError:
             pass  # some file systems have no locks
         yield Workspace(folder, purpose)
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which replaces `path` whole if the block ends well."""
-    partial = path.with_suffix(".partial")
-    try:
-        yield partial
-        with partial.open("rb") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

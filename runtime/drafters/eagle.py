@@ -6,7 +6,6 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from foretree.runtime.costs import PassCosts
 from foretree.runtime.decoder import Decoder
 from foretree.runtime.drafters.draft_passes import DraftPasses
 from foretree.runtime.drafters.network import NetworkDrafter, Read, Setting, T
@@ -19,10 +18,8 @@ class _HeadDecoder(Decoder):
     """Its lanes hold the target's tokens from the second on."""
 
     def __init__(self, setting: Setting) -> None:
-        engine, facts, target, noise, _ = setting
-        costs = PassCosts(engine, facts, like=target.costs)
-        super().__init__(engine, "draft", facts, setting.sizes, target.context, {"noise": noise.table}, costs)
-        self._sources = target.lanes
+        super().__init__(*setting.for_decoder())
+        self._sources = setting.target.lanes
         self._first_tokens: dict[Lane, int] = {}
         self._predicted: dict[tuple[Lane, int], NDArray[np.float32]] = {}  # by open slot
 

@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foretree.kernels.layout import PANEL
-from foretree.runtime.costs import PassCosts
 from foretree.runtime.decoder import Decoder
 from foretree.runtime.drafters.draft_passes import DraftPasses
 from foretree.runtime.drafters.network import NetworkDrafter, Read, Setting, T
@@ -19,10 +18,7 @@ FOREIGN_SHARE = 0.35  # of recent tokens being infrequent, past which the whole 
 
 
 def open_passes(setting: Setting) -> DraftPasses:
-    engine, facts, target, noise, bridge = setting
-    costs = PassCosts(engine, facts, like=target.costs)
-    decoder = Decoder(engine, "draft", facts, setting.sizes, target.context, {"noise": noise.table}, costs)
-    return DraftPasses(decoder, noise, bridge)
+    return DraftPasses(Decoder(*setting.for_decoder()), setting.noise, setting.bridge)
 
 
 class ModelDrafter(NetworkDrafter):

@@ -7,10 +7,11 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from foretree.runtime.costs import PassCosts
 from foretree.runtime.decoder import Decoder
 from foretree.runtime.drafters.base import Drafter, Guesses
 from foretree.runtime.drafters.bridge import Bridge
-from foretree.runtime.engines.base import Engine
+from foretree.runtime.engines.base import Buffer, Engine
 from foretree.runtime.feeds import Buffers
 from foretree.runtime.manifest import DraftFacts
 from foretree.runtime.noise import Noise
@@ -29,9 +30,11 @@ class Setting(NamedTuple):
     noise: Noise  # over the draft's vocabulary
     bridge: Bridge
 
-    @property
-    def sizes(self) -> dict[str, int]:
-        return self.noise.sizes | {"sequences": len(self.target.lanes)}
+    def for_decoder(self) -> tuple[Engine, str, DraftFacts, dict[str, int], int, dict[str, Buffer], PassCosts]:
+        """The arguments of a Decoder for the graph "draft"."""
+        target, noise = self.target, self.noise
+        sizes = noise.sizes | {"sequences": len(target.lanes)}
+        return self.engine, "draft", self.facts, sizes, target.context, {"noise": noise.table}, target.costs
 
 
 class NetworkDrafter(Drafter):

@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foretree.runtime.archives import checked, read_archive
-from foretree.runtime.costs import PassCosts
 from foretree.runtime.decoder import Decoder
 from foretree.runtime.drafters.network import NetworkDrafter, Read, Setting, T
 from foretree.runtime.feeds import Buffers
@@ -34,16 +33,13 @@ class SkipDrafter(NetworkDrafter):
 
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting.bridge)
-        engine, facts, self._target, self._noise, _ = setting
-        target, bundle = self._target, engine.bundle
-        given = {name: target.buffers[name] for name in target.caches} | {"noise": self._noise.table}
-        costs = PassCosts(engine, facts, like=target.costs)
-        self._decoder = Decoder(engine, "draft", facts, setting.sizes, target.context, given, costs, target.lanes)
+        self._target, self._noise, bundle = setting.target, setting.noise, setting.engine.bundle
+        self._decoder = Decoder(*setting.for_decoder(), host=setting.target)
         self._slots: dict[int, dict[Node | None, int]] = {}  # of each lane, in this round
         self._chosen: weakref.WeakKeyDictionary[Sequence, int] = weakref.WeakKeyDictionary()
         if bundle.manifest.skip_sets:  # the export's search runs before there are any
             with read_archive(bundle.folder / bundle.manifest.skip_sets, "skip sets", "") as arrays:
-                self._kept = checked(arrays["kept"], np.bool_, None, 2 * facts.layers)
+                self._kept = checked(arrays["kept"], np.bool_, None, 2 * setting.facts.layers)
                 self._shares, self._exported_agreement = (
                     checked(arrays[name], np.float64, len(self._kept), below=2) for name in ("shares", "agreement")
                 )

@@ -53,6 +53,11 @@ class Tokenizer:
             )
         return ids, chat
 
+    def as_question(self, prompt: Prompt) -> Prompt:
+        """Text becomes a user's message, if the model chats."""
+        chats = self._settings.chat_template and isinstance(prompt, str)
+        return [{"role": "user", "content": prompt}] if chats else prompt
+
     def document(self) -> tuple[str, int, int]:
         """The tokenizer as JSON, the count of its ids, and the model's."""
         return self._tokenizer.to_str(), max(self._tokenizer.get_vocab().values()) + 1, self._vocabulary

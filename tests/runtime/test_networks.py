@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from transformers import DynamicCache
 
 import foretree
 import heads
@@ -79,10 +80,10 @@ def skipping_reference(kept):
     sublayers = [part for layer in target.model.layers for part in (layer.self_attn.o_proj, layer.mlp)]
 
     def logits(tokens, path):
-        past = target(torch.tensor([tokens[:-1]])).past_key_values
+        target(torch.tensor([tokens[:-1]]), None, None, past := DynamicCache())  # its keyword differs by release
         skipped = [part for part, runs in zip(sublayers, kept, strict=True) if not runs]
         hooks = [part.register_forward_hook(lambda _, __, output: output * 0) for part in skipped]
-        found = target(torch.tensor([tokens[-1:] + path]), past_key_values=past).logits[0, -1]
+        found = target(torch.tensor([tokens[-1:] + path]), None, None, past).logits[0, -1]
         for hook in hooks:
             hook.remove()
         return found

@@ -5,6 +5,8 @@ import pytest
 
 from foretree.runtime.costs import PassCosts
 from foretree.runtime.manifest import ModelFacts
+from foretree.runtime.policy.calibration import Calibration, Standing
+from foretree.runtime.tree import Node
 from support import PROMPT, Oracle, random_tokens
 
 FACTS = ModelFacts(
@@ -132,3 +134,58 @@ def test_a_plain_pass_that_never_runs_is_not_taken_for_cheap(model):
     for rows in [128, 128, 128, *[4, 5, 6, 7] * 10]:
         costs.observe(rows, [100], 0.001 * max(40, 1.5 * rows))
     assert costs.seconds(1, [100]) > 0.034
+
+
+def test_a_drafter_that_goes_by_level_never_gets_a_node_with_its_parent(model, answer, monkeypatch):
+    with_costs(monkeypatch, lambda rows: 1 + 0.02 * rows)
+    steps = {False: [], True: []}
+
+    class Hesitant(Oracle):
+        def guess(self, nodes):
+            return [[(token, 0.5) for token, _ in own[:1]] for own in super().guess(nodes)]
+
+    class Second(Priced):
+        def guess(self, nodes):
+            assert all(node.parent in [None, *nodes] or self.name in node.parent.offers for node in nodes)
+            steps[self.by_level].append(any(node.parent in nodes for node in nodes))
+            return super().guess(nodes)
+
+    for by_level in steps:
+        model.reset()
+        (second := Second(answer, 0)).by_level = by_level
+        assert model.generate(PROMPT, drafter=[Hesitant(answer), second], **OPTIONS).tokens == answer
+    assert any(steps[False])
+    assert steps[True] and not any(steps[True])
+
+
+def test_a_drafter_pays_for_the_time_that_the_policy_spends_on_its_guesses(model, answer, monkeypatch):
+    """It costs nothing itself, and its guesses get no row."""
+    with_costs(monkeypatch, lambda rows: rows)
+    clock, rate = [0.0], Calibration.learn
+    monkeypatch.setattr("time.perf_counter", lambda: clock[0])
+
+    def slowly(*arguments):
+        clock[0] += 0.3
+        rate(*arguments)
+
+    monkeypatch.setattr(Calibration, "learn", slowly)
+    model.generate(PROMPT, drafter=(idle := Priced(answer, 0, wrong_at=0)), **OPTIONS)
+    assert 0 < idle.calls < 40
+
+
+def test_calibration_finds_how_often_an_overconfident_drafter_is_right(model):
+    sequence, random = model._request(PROMPT), np.random.default_rng(0)
+    calibration = Calibration(None, {"bold": Standing(1.0, False)})
+
+    def node_with(log_odds):
+        node = Node.root(sequence)
+        node.log_odds["bold"] = {1: log_odds}
+        node.child(1)
+        return node
+
+    truth = {1.0: 0.15, 3.0: 0.55}
+    for log_odds in random.choice(list(truth), 1500):
+        calibration.learn(node_with(log_odds), int(random.random() < truth[log_odds]))
+    for log_odds, chance in truth.items():
+        calibration.rate_children(node := node_with(log_odds))
+        assert node.children[1].chance == pytest.approx(chance, abs=0.07)

@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import random
+import re
 import types
 
 import pytest
@@ -11,8 +13,10 @@ import foretree
 import heads
 from foretree.export import export
 from foretree.train import train
+from foretree.train.corpus import read_corpus
 from foretree.train.fitting import Fitting
-from foretree.train.recording import read_shard
+from foretree.train.openings import Openings
+from foretree.train.recording import Document, read_shard, write_shard
 from foretree.train.workspace import open_workspace
 from support import save
 
@@ -97,6 +101,25 @@ def test_built_in_prompts_on_stock_operators(checkpoint, tmp_path):
     done = train(checkpoint, tmp_path / "head", minutes=0.5, backend="onnx", progress=False)
     assert done.tokens > 100
     assert json.loads((done.head / "config.json").read_text())[heads.TAPS] == [0, 1, 1]
+
+
+def test_openings_are_filled_with_whole_words_of_the_vocabulary():
+    openings = Openings([" harbour", " Lisbon", "ingly", " x1234", " {word}", "<|im_end|>"])
+    drawn = [openings.draw(random.Random(seed)) for seed in range(400)]
+    text = " ".join(opening.text + opening.ending for opening in drawn)
+    assert ("harbour" in text, "Lisbon" in text, re.search("ingly|x1234|[{}|]", text)) == (True, True, None)
+    assert len(set(drawn)) > 150
+
+
+def test_text_that_repeats_a_held_out_prompt_is_not_learned_from(tmp_path):
+    def document(*tokens, start):
+        return Document(torch.tensor(tokens), torch.zeros(len(tokens) - 1, 4), start)
+
+    write_shard(tmp_path / "held-out.safetensors", [document(1, 2, 3, 4, start=3)])
+    written = [document(1, 2, 3, 9, start=1), document(1, 2, 4, 3, start=1), document(1, 2, start=1)]
+    write_shard(tmp_path / "text-000000.safetensors", written)
+    corpus = read_corpus(types.SimpleNamespace(folder=tmp_path))
+    assert [each.tokens.tolist() for each in corpus.training] == [[1, 2, 4, 3], [1, 2]]
 
 
 @pytest.mark.parametrize(

@@ -45,8 +45,8 @@ def run(args: argparse.Namespace) -> None:
         raise ForetreeError(f"cannot write the report to {args.report}: name a file in a folder that exists")
     with load_model(args) as model:
         manifest, options = model._manifest, sampling_of(args)
-        if manifest.text.chat_template and not args.raw:
-            cases = [case._replace(prompt=_as_chat(case.prompt)) for case in cases]
+        if not args.raw:
+            cases = [case._replace(prompt=model._tokenizer.as_question(case.prompt)) for case in cases]
         temperature = manifest.text.defaults.get("temperature", 0) if args.temperature is None else args.temperature
         contestants, laps = _contestants(model, args, sampling=temperature > 0), []
         shown = contestants[:2][-1]
@@ -71,10 +71,6 @@ def run(args: argparse.Namespace) -> None:
         print(json.dumps(facts | {"results": rows}, indent=1)) if args.json else _print_rows(rows)
         if args.report:
             args.report.write_text(render_report(model, facts, rows, laps, shown), "utf-8", "replace")
-
-
-def _as_chat(prompt: str | list[Any]) -> list[Any]:
-    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
 def _contestants(model: Model, args: argparse.Namespace, sampling: bool) -> list[Contestant]:
