@@ -12,7 +12,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--kind", default="eagle3", choices=["eagle3", "medusa", "mlp"], help="default: eagle3")
     parser.add_argument("--minutes", type=float, default=60, metavar="N", help="the whole budget (default: 60)")
     parser.add_argument(
-        "--prompts", type=Path, metavar="FILE", help="a prompt a line, as text or JSON (default: built in)"
+        "--prompts",
+        type=Path,
+        metavar="FILE",
+        help="a prompt a line, as text or JSON (default: the model makes them up)",
     )
     parser.add_argument(
         "--quant", default="int4", choices=["int4", "int8", "none"], help="of the model that writes (default: int4)"
