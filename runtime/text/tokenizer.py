@@ -53,7 +53,7 @@ class Tokenizer:
             )
         return ids, chat
 
-    def as_question(self, prompt: Prompt) -> Prompt:
+    def as_question(self, prompt: str | list[Any]) -> str | list[Any]:
         """Text becomes a user's message, if the model chats."""
         chats = self._settings.chat_template and isinstance(prompt, str)
         return [{"role": "user", "content": prompt}] if chats else prompt
