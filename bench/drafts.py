@@ -1,4 +1,4 @@
-"""What a bundle's head or self-draft earns: alone, with shuffled states, and in `auto` against `auto` without it."""
+"""What a bundle's head or self-draft earns: alone, with shuffled states, and in `auto` against other bundles."""
 
 import argparse
 import itertools
