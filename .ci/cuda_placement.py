@@ -72,7 +72,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
         load_empty_libraries(package / "onnxruntime/capi/libonnxruntime_providers_cuda.so", work)
-        from foretree.runtime.engines.cuda import open_session, strict_options
+        from foretree.runtime.engines.gpu.cuda import open_session, strict_options
 
         for bundle in [*bundles, *tiny_bundles(work)]:
             manifest, kinds = json.loads((bundle / "manifest.json").read_text()), Counter[str]()

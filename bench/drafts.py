@@ -16,12 +16,13 @@ from unittest import mock
 
 import foretree
 from foretree.bench.prompts import BUILT_IN, read_cases, spread
-from foretree.runtime.lanes import Lane
+from foretree.runtime.cache.kv_cache import SequenceCache
+from foretree.runtime.model import internals_of
 
 TURN_TOKENS = 16
 SETTLE_SECONDS = 0.003  # for the last model's threads to stop spinning
 
-Contestant = tuple[foretree.Model, dict[str, Any]]  # each has a model of its own, since their runs overlap
+Variant = tuple[foretree.Model, dict[str, Any]]  # each has a model of its own, since their runs overlap
 
 
 @dataclass
@@ -34,17 +35,17 @@ class Run:
 @contextmanager
 def shuffled_states(model: foretree.Model) -> Iterator[None]:
     """Each token's state becomes that of a random earlier one. The target itself never reads them."""
-    target, chooser = model._scheduler._loop.target, random.Random(0)
-    commit, true_states = target.commit, {}
+    kv_cache, chooser = internals_of(model).loop.kv_cache, random.Random(0)
+    commit, true_states = kv_cache.commit, {}
 
-    def commit_and_shuffle(paths: dict[Lane, list[int]]) -> None:
+    def commit_and_shuffle(paths: dict[SequenceCache, list[int]]) -> None:
         commit(paths)
-        for lane, slots in paths.items():
-            for position in range(len(lane.tokens) - len(slots), len(lane.tokens)):
-                true_states[position] = lane.states[position].copy()
-                lane.states[position] = true_states[chooser.randrange(1, position) if position > 1 else position]
+        for cache, slots in paths.items():
+            for position in range(cache.length - len(slots), cache.length):
+                true_states[position] = cache.states[position].copy()
+                cache.states[position] = true_states[chooser.randrange(1, position) if position > 1 else position]
 
-    with mock.patch.object(target, "commit", commit_and_shuffle):
+    with mock.patch.object(kv_cache, "commit", commit_and_shuffle):
         yield
 
 
@@ -62,7 +63,7 @@ def held_out(model: foretree.Model, head: Path) -> None:
     results = []
     for case in report["held_out"]:
         sampler_choice = iter(case["answer"])
-        with mock.patch("foretree.runtime.sampler.Sampler.choose", lambda *_, own=sampler_choice: next(own)):
+        with mock.patch("foretree.runtime.sampling.sampler.Sampler.choose", lambda *_, own=sampler_choice: next(own)):
             options = {"max_tokens": len(case["answer"]), "logit_bias": {0: 1.0}, "tree": (1, 1, 1)}
             result = model.generate(case["prompt"], drafter="model", **options)
         assert result.tokens == case["answer"]
@@ -87,15 +88,15 @@ def take_turns(streams: dict[str, Iterator[foretree.Chunk]]) -> dict[str, Run]:
     return runs
 
 
-def race(contestants: dict[str, Contestant], args: argparse.Namespace) -> None:
+def race(variants: dict[str, Variant], args: argparse.Namespace) -> None:
     """Each run starts from `reset`."""
-    runs: dict[str, dict[str, list[Run]]] = {name: defaultdict(list) for name in contestants}
+    runs: dict[str, dict[str, list[Run]]] = {name: defaultdict(list) for name in variants}
     sampling = {"max_tokens": args.max_tokens, "temperature": args.temperature, "seed": 1}
     for case in spread(read_cases(args.prompts), args.limit):
-        prompt = contestants["plain"][0]._tokenizer.as_question(case.prompt)
+        prompt = internals_of(variants["plain"][0]).tokenizer.as_question(case.prompt)
         streams = {}
-        with shuffled_states(contestants["shuffled"][0]) if "shuffled" in contestants else nullcontext():
-            for name, (model, options) in contestants.items():
+        with shuffled_states(variants["shuffled"][0]) if "shuffled" in variants else nullcontext():
+            for name, (model, options) in variants.items():
                 model.reset()
                 streams[name] = model.stream(prompt, **sampling, **options)
             for name, run in take_turns(streams).items():
@@ -138,10 +139,10 @@ def main() -> None:
             options["alone"] = {"drafter": "model"}
         if args.tree:
             options["fixed tree"] = options["shuffled"] = {"drafter": "model", "tree": args.tree}
-        contestants: dict[str, Contestant] = {name: (load(args.bundle), own) for name, own in options.items()}
+        variants: dict[str, Variant] = {name: (load(args.bundle), own) for name, own in options.items()}
         for other in args.against:
-            contestants[other.name] = load(other), {}
-        race(contestants, args)
+            variants[str(other)] = load(other), {}
+        race(variants, args)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,8 @@ import transformers
 
 import foretree
 from foretree.export import export
-from foretree.runtime.drafters.model import ModelDrafter
+from foretree.runtime.drafters.neural.draft_model import ModelDrafter
+from foretree.runtime.model import internals_of
 
 # hidden, inner, layers, heads, key heads, vocabulary
 SIZES = {
@@ -79,7 +80,7 @@ def time_transformers(checkpoint: Path | str, prompt: list[int], device: str) ->
 
 def time_ours(bundle: Path, backend: str, prompt: list[int], scripted: bool) -> dict[str, float]:
     with foretree.load(bundle, backend=backend) as model:
-        drafter = Spoiled(model._scheduler._loop.draft) if scripted else "auto"
+        drafter = Spoiled(internals_of(model).registry.neural.runner) if scripted else "auto"
         options = {"ignore_eos": True, "temperature": 1000 if scripted else 0, "seed": 1}
         results = []
 

@@ -7,13 +7,14 @@ import time
 from pathlib import Path
 
 import foretree
-from foretree.bench.laps import time_passes
-from foretree.runtime.decoder import Decoder
+from foretree.bench.timing import time_passes
+from foretree.runtime.execution.runner import ModelRunner
+from foretree.runtime.model import internals_of
 
 
-def print_passes(decoder: Decoder, cached: int, counts: list[int], repeats: int) -> None:
-    times = time_passes(decoder, cached, counts, repeats)
-    print(f"{decoder.facts.source}\n{'rows':>10}" + "".join(f"{count:8}" for count in counts))
+def print_passes(runner: ModelRunner, cached: int, counts: list[int], repeats: int) -> None:
+    times = time_passes(runner, cached, counts, repeats)
+    print(f"{runner.spec.source}\n{'rows':>10}" + "".join(f"{count:8}" for count in counts))
     for title, summary in ("best ms", min), ("median ms", statistics.median):
         print(f"{title:>10}" + "".join(f"{1000 * summary(own):8.2f}" for own in times.values()))
 
@@ -34,12 +35,11 @@ def main() -> None:
         next(stream)
         print(f"load {loaded - start:.2f} s, first token after {time.perf_counter() - start:.2f} s")
         list(stream)
-        with model._scheduler.exclusive() as loop:
-            decoders = list(loop.decoders.values())
-            for decoder in decoders:
-                print_passes(decoder, args.cached, args.rows, args.repeats)
+        runners = internals_of(model).runners.values()
+        for runner in runners:
+            print_passes(runner, args.cached, args.rows, args.repeats)
         weights = sum(path.stat().st_size for path in args.bundle.glob("cpu/*.weights"))
-        cache = sum(b.host.nbytes for d in decoders for name, b in d.buffers.items() if name.startswith("cache."))
+        cache = sum(runner.kv_cache.bytes for runner in runners)
         rest = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - weights - cache
         print(f"peak memory: weights {weights / 1e6:.0f} MB + KV cache {cache / 1e6:.0f} MB + {rest / 1e6:.0f} MB")
 

@@ -1,6 +1,6 @@
 """Decode speed and time to first token, with drafting on and off, beside a llama.cpp server.
 
-Each contestant is a separate instance and answers each prompt once, in turn, so none has seen an answer
+Each variant is a separate instance and answers each prompt once, in turn, so none has seen an answer
 before and a slow minute hits them all. Decode speed is the tokens after the first over the time after it.
 """
 
@@ -95,7 +95,7 @@ def main() -> None:
             list(runner([{"role": "user", "content": "Name a colour."}]))
         for task, prompt in cases:
             for name, runner in runners.items():
-                time.sleep(0.2)  # until the last contestant's threads have stopped spinning
+                time.sleep(0.2)  # until the last variant's threads have stopped spinning
                 start = time.perf_counter()
                 pieces = [(time.perf_counter(), *piece) for piece in runner([{"role": "user", "content": prompt}])]
                 first_token[name].append(pieces[0][0] - start)

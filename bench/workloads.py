@@ -15,6 +15,7 @@ import jsonschema
 
 import foretree
 from foretree.bench.prompts import BUILT_IN, read_cases
+from foretree.runtime.model import internals_of
 
 ROOT = Path(__file__).parents[1]
 QUESTIONS = [case.prompt for case in read_cases(BUILT_IN)]
@@ -47,7 +48,7 @@ def chat(text: str) -> list[dict[str, str]]:
 def long_text(model: foretree.Model, tokens: int) -> str:
     text = (ROOT / "LICENSE").read_text()
     text = " ".join((text + "".join(path.read_text() for path in sorted(ROOT.glob("docs/*.md")))).split())
-    return model._tokenizer.decode(model.tokenize(text)[:tokens])
+    return model.detokenize(model.tokenize(text)[:tokens])
 
 
 def compare(
@@ -73,7 +74,10 @@ class Wrong(foretree.Drafter):
 
 
 def editing(load: Callable[..., foretree.Model]) -> None:
-    edits = {"runtime/checks.py": "Rename `brief` to `shorten`", "runtime/lanes.py": "Rename the class Lane to Track"}
+    edits = {
+        "runtime/checks.py": "Rename `brief` to `shorten`",
+        "runtime/lanes.py": "Rename the class SequenceCache to Track",
+    }
     prompts = [
         chat(f"{edit} in this file, and print the whole file.\n\n```python\n{(ROOT / name).read_text()}```")
         for name, edit in edits.items()
@@ -110,7 +114,7 @@ def usual(load: Callable[..., foretree.Model]) -> None:
 def picked(load: Callable[..., foretree.Model]) -> None:
     """The best of several noisy figures flatters the hand-picked side, so each is a median of three."""
     trees = [(1, 1), (1, 1, 1), (1,) * 5, (2, 1, 1)]
-    contestants = [
+    variants = [
         ("auto", None),
         ("model", (1, 1, 1)),
         ("suffix", (1,) * 6),
@@ -119,16 +123,16 @@ def picked(load: Callable[..., foretree.Model]) -> None:
     seconds: dict[str, dict[object, float]] = {}
     with load() as model:
         for case in read_cases(BUILT_IN):
-            laps: dict[object, list[float]] = {contestant: [] for contestant in contestants}
-            for drafter, tree in contestants * 3:
-                model._roster.drafters["history"].reset()
+            runs: dict[object, list[float]] = {variant: [] for variant in variants}
+            for drafter, tree in variants * 3:
+                internals_of(model).registry.drafters["history"].reset()
                 stats = model.generate(chat(case.prompt), max_tokens=64, drafter=drafter, tree=tree).stats
-                laps[drafter, tree].append(stats.seconds - stats.first_token_seconds)
-            own = seconds.setdefault(case.task, dict.fromkeys(contestants, 0.0))
-            for contestant, times in laps.items():
-                own[contestant] += statistics.median(times)
+                runs[drafter, tree].append(stats.seconds - stats.first_token_seconds)
+            own = seconds.setdefault(case.task, dict.fromkeys(variants, 0.0))
+            for variant, times in runs.items():
+                own[variant] += statistics.median(times)
     for task, own in seconds.items():
-        best = min(contestants[1:], key=own.__getitem__)
+        best = min(variants[1:], key=own.__getitem__)
         print(
             f"{task:10} auto is {own[best] / own['auto', None]:.2f}x as fast as the best hand-picked, {best}",
             flush=True,
@@ -178,11 +182,11 @@ def batches(load: Callable[..., foretree.Model]) -> None:
 
 def capacity(load: Callable[..., foretree.Model]) -> None:
     with load(context=512) as small, load(context=8192) as large:
-        laps = [
+        runs = [
             [model.generate(chat(text), max_tokens=32, drafter="off").stats.seconds for model in (small, large)]
             for text in SHORT
         ]
-    print(f"with room for 8,192, a short chat takes {statistics.median(b / a for a, b in laps):.2f}x its time with 512")
+    print(f"with room for 8,192, a short chat takes {statistics.median(b / a for a, b in runs):.2f}x its time with 512")
 
 
 WORKLOADS = {work.__name__: work for work in (editing, worst, usual, picked, turns, extraction, batches, capacity)}

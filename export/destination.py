@@ -1,17 +1,13 @@
 """Puts a bundle in place whole or not at all."""
 
-import fcntl
-import os
-import secrets
-import shutil
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
+from foretree.runtime.bundle.files import flush, work_folder
+from foretree.runtime.bundle.manifest import MANIFEST, read_manifest
 from foretree.runtime.errors import ForetreeError
-from foretree.runtime.manifest import MANIFEST, read_manifest
 
-PARTIAL = ".foretree-partial-"
 FILE_MANAGER_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 
 
@@ -35,15 +31,11 @@ def require_replaceable(destination: Path) -> None:
 def staged(destination: Path, require_replaceable: Callable[[Path], None] = require_replaceable) -> Iterator[Path]:
     """A folder to write in, which becomes the destination if the block ends well."""
     destination.parent.mkdir(parents=True, exist_ok=True)
-    _remove_abandoned(destination.parent)
-    work = destination.with_name(PARTIAL + secrets.token_hex(8))
-    with ExitStack() as stack:
-        stack.callback(shutil.rmtree, work, ignore_errors=True)
-        (work / "new").mkdir(parents=True)
-        with suppress(OSError):  # some file systems have no locks
-            stack.enter_context(locked(work))
+    with work_folder(destination.parent) as work:
+        (work / "new").mkdir()
         yield work / "new"
-        _flush(work / "new")
+        for path in (work / "new").rglob("*"):
+            flush(path)
         require_replaceable(destination)
         try:
             if destination.exists():
@@ -53,33 +45,3 @@ def staged(destination: Path, require_replaceable: Callable[[Path], None] = requ
             if (work / "old").exists() and not destination.exists():
                 (work / "old").rename(destination)
             raise
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[int]:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    with _opened(folder) as descriptor:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        yield
-
-
-def _remove_abandoned(parent: Path) -> None:
-    """An export that was killed outright leaves its folder, but no lock on it."""
-    for folder in parent.glob(PARTIAL + "*"):
-        with suppress(OSError), locked(folder):
-            shutil.rmtree(folder)
-
-
-def _flush(folder: Path) -> None:
-    """Or a power cut could leave the new name over files that were never written."""
-    for path in folder.rglob("*"):
-        with _opened(path) as descriptor:
-            os.fsync(descriptor)

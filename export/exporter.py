@@ -5,17 +5,18 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from foretree.export.checkpoint import Checkpoint
+from foretree.export.checkpoint.drafts import open_draft
+from foretree.export.checkpoint.files import Checkpoint
+from foretree.export.checkpoint.source import SourceModel
 from foretree.export.destination import require_replaceable, staged
-from foretree.export.drafts import open_draft
 from foretree.export.progress import bar
-from foretree.export.skipping import write_skip_sets
-from foretree.export.source import Source
-from foretree.export.warming import default_tokens, warm_tables
-from foretree.export.writer import Form, write_bundle, write_manifest
+from foretree.export.tuning.skip_search import write_skip_sets
+from foretree.export.tuning.warm_tables import default_tokens, warm_tables
+from foretree.export.writer import ExportOptions, write_bundle, write_manifest
+from foretree.runtime.bundle.manifest import MAX_CONTEXT
 from foretree.runtime.checks import path_of, whole_number
+from foretree.runtime.engines.cpu import instruction_set
 from foretree.runtime.errors import ForetreeError
-from foretree.runtime.manifest import MAX_CONTEXT
 from foretree.runtime.model import load
 
 DRAFTER_STATE, SKIP_SETS = "drafters.npz", "skips.npz"
@@ -43,7 +44,7 @@ def export(
     `warm` is how many tokens the model writes to fill the drafters' tables; by default up to 16,384,
     and none beside a head or a small draft model.
     """
-    form = Form.parse(quant, backend, precision)
+    options = ExportOptions.parse(quant, backend, precision)
     if context is not None:
         context = whole_number("context", context, 2, MAX_CONTEXT)
     if warm is not None:
@@ -52,28 +53,35 @@ def export(
         destination = path_of("output", output).resolve()
         require_replaceable(destination)
         path_of("a model", model)
-        target = Source(Checkpoint(model, progress), context)
+        if warm or str(draft).startswith("self:"):  # these run the bundle, at the end of a long export
+            _require_kernels(options)
+        target = SourceModel(Checkpoint(model, progress), context)
         if context is not None and context > target.sizes.context:
             raise ForetreeError(
                 f"context {context} is more than the {target.sizes.context} tokens that {model} declares"
             )
         drafting = None if draft is None else open_draft(draft, target, progress)
-        if drafting and drafting.facts.is_self and form.backends != ["cpu"]:
+        if drafting and drafting.spec.is_self and options.backends != ["cpu"]:
             raise ForetreeError(f"draft {draft!r} is for the back end cpu alone: only its kernels can skip a sublayer")
         with staged(destination) as folder:
-            manifest = write_bundle(folder, target, drafting, form, progress)
-            if drafting and drafting.facts.is_self:
-                facts = write_skip_sets(folder, folder / SKIP_SETS, target, drafting, progress)
-                manifest = write_manifest(folder, dict(manifest) | {"draft": facts, "skip_sets": SKIP_SETS})
+            manifest = write_bundle(folder, target, drafting, options, progress)
+            if drafting and drafting.spec.is_self:
+                spec = write_skip_sets(folder, folder / SKIP_SETS, target, drafting, progress)
+                manifest = write_manifest(folder, dict(manifest) | {"draft": spec, "skip_sets": SKIP_SETS})
             if tokens := default_tokens(manifest) if warm is None else warm:
                 with bar("warming tables", tokens, progress) as shown:
                     warm_tables(folder, manifest, tokens, folder / DRAFTER_STATE, shown.update)
                 write_manifest(folder, dict(manifest) | {"drafter_state": DRAFTER_STATE})
     except OSError as error:
         raise ForetreeError(f"cannot export to {output}: {error}") from error
-    if "tensorrt" in form.backends:
+    if "tensorrt" in options.backends:
         _build_engines(destination, progress)
     return destination
+
+
+def _require_kernels(options: ExportOptions) -> None:
+    if "cpu" in options.backends:
+        instruction_set()
 
 
 def _build_engines(bundle: Path, progress: bool) -> None:

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from foretree.graphs.signature import MAX_PICKS, Port, Signature, integers
+from foretree.graphs.signature import Port, Signature, integers
 from foretree.models.operators import node
+from foretree.runtime.bundle.constants import MAX_PICKS, TOP
 
 RANKS = 4  # guesses that a draft model makes at each node
-TOP = 8  # of the target's tokens at each node, that drafters can learn from
 # A draft's scores miss the target's by about 1 / SHARPNESS, at any temperature, since both add the same noise.
 SHARPNESS = 1.5
 

@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 
 from foretree.graphs.choosing import RANKS, choice_ports, rank
-from foretree.graphs.signature import SPAN, UPDATED, VOCABULARY_BLOCK, Port, Signature, integers
+from foretree.graphs.signature import Port, Signature, integers
+from foretree.kernels.layout import PANEL
 from foretree.models.base import Dimensions, Rows
 from foretree.models.causal import CausalModel
 from foretree.models.heads.base import Head
 from foretree.models.operators import node
+from foretree.runtime.bundle.constants import CACHE, MAX_ROWS, UPDATED
 
 GUESSES = ["guesses", "chances", "logits"]  # the first outputs of every graph that drafts
 ROW_PORTS = {
@@ -19,7 +21,7 @@ ROW_PORTS = {
     "slots": integers("rows"),
     "sequences": integers("rows"),
     "lengths": integers("sequences"),
-    "mask": Port(torch.bool, ("rows", SPAN)),
+    "mask": Port(torch.bool, ("rows", MAX_ROWS)),
     "live": integers(1),
     "picks": integers("picked"),
     "live_picks": integers(1),
@@ -27,8 +29,8 @@ ROW_PORTS = {
 
 
 def cache_ports(sizes: Dimensions) -> dict[str, Port]:
-    port = Port(torch.float32, (2, "sequences", sizes.key_heads, "capacity", sizes.head_size))
-    return {f"cache.{layer}": port for layer in range(sizes.layers)}
+    port = Port(torch.float32, (2, "sequences", sizes.kv_heads, "capacity", sizes.head_dim))
+    return {f"{CACHE}{layer}": port for layer in range(sizes.layers)}
 
 
 def rows_of(inputs: dict[str, Tensor]) -> Rows:
@@ -59,7 +61,7 @@ def draft_graph(model: CausalModel, noise_width: int, skipping: bool = False) ->
         return [*rank(result.logits, inputs, RANKS), result.logits, *result.caches]
 
     inputs = ROW_PORTS | caches | choice_ports(noise_width)
-    inputs["wanted"] = Port(torch.bool, (-(-sizes.vocabulary // VOCABULARY_BLOCK),))
+    inputs["wanted"] = Port(torch.bool, (-(-sizes.vocabulary // PANEL),))
     if skipping:
         inputs["lives"] = integers(2 * sizes.layers)
     return Signature(inputs, [*GUESSES, *(name + UPDATED for name in caches)], compute, model)
@@ -76,5 +78,5 @@ def commit_graph(sizes: Dimensions) -> Signature:
             for cache in map(inputs.__getitem__, caches)
         ]
 
-    inputs = {"moves": integers(SPAN, 3), "live_moves": integers(1)} | caches
+    inputs = {"moves": integers(MAX_ROWS, 3), "live_moves": integers(1)} | caches
     return Signature(inputs, [name + UPDATED for name in caches], compute)

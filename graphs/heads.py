@@ -5,9 +5,10 @@ from torch import Tensor
 
 from foretree.graphs.choosing import RANKS, choice_ports, rank
 from foretree.graphs.decoding import GUESSES, ROW_PORTS, cache_ports, commit_graph, rows_of
-from foretree.graphs.signature import UPDATED, Port, Signature, integers
+from foretree.graphs.signature import Port, Signature, integers
 from foretree.models.causal import CausalModel
 from foretree.models.heads.base import Head, LayerHead, StagedHead
+from foretree.runtime.bundle.constants import UPDATED
 
 
 def head_graphs(target: CausalModel, head: Head) -> dict[str, Signature]:

@@ -1,4 +1,4 @@
-"""The form in which a graph is handed to the tracer, and the sizes that all graphs share."""
+"""The form in which a graph is handed to the tracer."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,13 +6,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-
-# The row counts that a pass is frozen at. The widest is the prefill chunk.
-WIDTHS = (1, 4, 8, 16, 32, 128)
-SPAN = WIDTHS[-1]  # slots past a sequence's length that a mask covers
-MAX_PICKS = 32  # rows of one pass that can want logits, and so the size of the largest tree
-VOCABULARY_BLOCK = 32  # tokens whose logits a trimmed head computes or skips together
-UPDATED = ".updated"  # an output named for an input and this is the same buffer
 
 
 class Port(NamedTuple):

@@ -72,7 +72,7 @@ struct Embed {
 
 struct Cache {
   void* data;
-  bool halves;  // fp16, or else fp32
+  bool fp16;  // or else fp32
   int blocks, heads;
   int head_size;  // padded to a multiple of kBlock
 };

@@ -11,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 DOMAIN = "foretree.cpu"
-PANEL = 32
-BLOCK = 32
-MAX_HEAD_SIZE = 512
+# A test holds these three to kernels.h.
+PANEL = 32  # output columns that are packed together, and that a trimmed head computes or skips together
+BLOCK = 32  # cache slots that are stored together
+MAX_HEAD_DIM = 512
 NORMS = ("none", "rms", "layer")
 ACTIVATIONS = ("none", "swiglu", "geglu", "gelu", "softcap", "silu")
 
@@ -61,6 +62,6 @@ def pack_scales(scales: NDArray[Any]) -> NDArray[np.float16]:
     return np.ascontiguousarray(scales.reshape(len(scales) // PANEL, PANEL, -1).swapaxes(1, 2), np.float16)
 
 
-def cache_shape(heads: int, head_size: int) -> list[int | str]:
+def cache_shape(heads: int, head_dim: int) -> list[int | str]:
     """Blocks of 32 slots come first, so a short sequence touches only the start of its memory."""
-    return ["sequences", "blocks", heads, 2, round_up(head_size, BLOCK), BLOCK]
+    return ["sequences", "blocks", heads, 2, round_up(head_dim, BLOCK), BLOCK]

@@ -55,13 +55,15 @@ class Dimensions:
     hidden: int
     layers: int
     heads: int
-    key_heads: int
-    head_size: int
+    kv_heads: int
+    head_dim: int
     window: int = 0  # of the layers that have a sliding one
 
 
 class Stored(nn.Module):
     """A module whose weights a checkpoint holds."""
+
+    harmless = r"rotary_emb\.inv_freq$"  # finds the stored tensors that it can do without
 
     def stored_names(self, parameter: str) -> list[str]:
         """What checkpoints may call a parameter. One with no name is all zeros."""

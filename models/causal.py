@@ -11,6 +11,7 @@ from foretree.models.operators import linear, normalise
 
 # Tap i is the residual stream as it enters layer i, or leaves the last. This one follows the final norm.
 FINAL = -1
+OUTPUT = "lm_head.weight"
 
 
 class Block(nn.Module):
@@ -39,9 +40,13 @@ class Pass(NamedTuple):
 
 
 class CausalModel(Stored):
-    """A layer's cache is [2, sequences, key heads, capacity, head size]: keys, then values."""
+    """A layer's cache is [2, sequences, KV heads, capacity, head dim]: keys, then values."""
 
     dimensions: Dimensions
+    lm_head: Projection | None  # None if the embedding is also the output matrix
+
+    def untie(self) -> None:
+        self.lm_head = Projection(self.dimensions.hidden, self.dimensions.vocabulary)
 
     @property
     def parts(self) -> Parts:

@@ -1,6 +1,6 @@
 """Gemma 2: norms around each sublayer, a window in every other layer, and soft caps."""
 
-from foretree.models.settings import Settings
+from foretree.models.config import Config
 from foretree.models.transformer import Traits, Transformer
 
 DEFAULTS = {
@@ -14,13 +14,13 @@ DEFAULTS = {
 }
 
 
-def gemma_traits(settings: Settings, period: int) -> Traits:
+def gemma_traits(config: Config, period: int) -> Traits:
     """One layer in every `period` has no window."""
-    settings.require("hidden_activation", "gelu_pytorch_tanh", "gelu_new")
-    settings.require("use_bidirectional_attention", False)
-    bias = settings.get("attention_bias", bool, False)
+    config.require("hidden_activation", "gelu_pytorch_tanh", "gelu_new")
+    config.require("use_bidirectional_attention", False)
+    bias = config.get("attention_bias", bool, False)
     score_cap, logit_cap = (
-        settings.positive(name) if settings.has(name) else 0.0
+        config.positive(name) if config.has(name) else 0.0
         for name in ("attn_logit_softcapping", "final_logit_softcapping")
     )
     return Traits(
@@ -29,14 +29,14 @@ def gemma_traits(settings: Settings, period: int) -> Traits:
         activation="geglu",
         output_norms=True,
         norm_offset=1.0,
-        embedding_scale=settings.size("hidden_size") ** 0.5,
-        score_scale=settings.positive("query_pre_attn_scalar") ** -0.5,
+        embedding_scale=config.size("hidden_size") ** 0.5,
+        score_scale=config.positive("query_pre_attn_scalar") ** -0.5,
         score_cap=score_cap,
         logit_cap=logit_cap,
-        sliding=settings.sliding_layers(lambda layer: (layer + 1) % period != 0),
+        sliding=config.sliding_layers(lambda layer: (layer + 1) % period != 0),
     )
 
 
-def build(settings: Settings, context: int | None) -> Transformer:
-    settings = settings.with_defaults(attn_logit_softcapping=50.0, final_logit_softcapping=30.0, **DEFAULTS)
-    return Transformer(settings, context, gemma_traits(settings, period=2))
+def build(config: Config, context: int | None) -> Transformer:
+    config = config.with_defaults(attn_logit_softcapping=50.0, final_logit_softcapping=30.0, **DEFAULTS)
+    return Transformer(config, context, gemma_traits(config, period=2))

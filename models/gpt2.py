@@ -5,20 +5,21 @@ from typing import cast
 
 from torch import Tensor, nn
 
+from foretree.kernels.layout import MAX_HEAD_DIM
 from foretree.models.base import Dimensions, Norm, Projection, Rows
 from foretree.models.causal import Block, CausalModel, Parts
+from foretree.models.config import Config, UnsupportedModelError
 from foretree.models.operators import add_norm, attention, embed, linear
-from foretree.models.settings import Settings, UnsupportedModelError
 
 
 class Layer(Block):
-    def __init__(self, settings: Settings, sizes: Dimensions, epsilon: float, index: int) -> None:
+    def __init__(self, config: Config, sizes: Dimensions, epsilon: float, index: int) -> None:
         super().__init__()
-        hidden = settings.size("n_embd")
-        inner = settings.size("n_inner", 4 * hidden)
+        hidden = config.size("n_embd")
+        inner = config.size("n_inner", 4 * hidden)
         self.sizes = sizes
-        self.scale = sizes.head_size**-0.5 if settings.get("scale_attn_weights", bool, True) else 1.0
-        if settings.get("scale_attn_by_inverse_layer_idx", bool, False):
+        self.scale = sizes.head_dim**-0.5 if config.get("scale_attn_weights", bool, True) else 1.0
+        if config.get("scale_attn_by_inverse_layer_idx", bool, False):
             self.scale /= index + 1
         self.ln_1, self.ln_2 = (Norm(hidden, epsilon, centred=True) for _ in range(2))
         self.c_attn, self.c_out = Projection(hidden, 3 * hidden, True), Projection(hidden, hidden, True)
@@ -39,27 +40,29 @@ STORED = {".c_attn.": ".attn.c_attn.", ".c_out.": ".attn.c_proj.", ".c_fc.": ".m
 
 
 class Gpt2(CausalModel):
-    def __init__(self, settings: Settings, context: int | None) -> None:
+    harmless = r"\.attn\.(masked_)?bias$"  # the causal mask
+
+    def __init__(self, config: Config, context: int | None) -> None:
         super().__init__()
-        settings.require("activation_function", "gelu_new", "gelu_pytorch_tanh", "gelu_fast")
-        settings.require("add_cross_attention", False)
-        hidden, heads = settings.size("n_embd"), settings.size("n_head", most=1024)
-        if hidden % heads or hidden // heads > 512:
-            raise UnsupportedModelError(f"n_head ({heads}) must divide n_embd ({hidden}), into at most 512")
+        config.require("activation_function", "gelu_new", "gelu_pytorch_tanh", "gelu_fast")
+        config.require("add_cross_attention", False)
+        hidden, heads = config.size("n_embd"), config.size("n_head", most=1024)
+        if hidden % heads or hidden // heads > MAX_HEAD_DIM:
+            raise UnsupportedModelError(f"n_head ({heads}) must divide n_embd ({hidden}), into at most {MAX_HEAD_DIM}")
         self.dimensions = sizes = Dimensions(
-            vocabulary=settings.size("vocab_size"),
-            context=settings.context(context, "n_positions"),
+            vocabulary=config.size("vocab_size"),
+            context=config.context(context, "n_positions"),
             hidden=hidden,
-            layers=settings.size("n_layer", most=1024),
+            layers=config.size("n_layer", most=1024),
             heads=heads,
-            key_heads=heads,
-            head_size=hidden // heads,
+            kv_heads=heads,
+            head_dim=hidden // heads,
         )
-        epsilon = settings.positive("layer_norm_epsilon", 1e-5)
-        self.wte, self.wpe = Projection(hidden, sizes.vocabulary), Projection(hidden, settings.size("n_positions"))
-        self.h = nn.ModuleList(Layer(settings, sizes, epsilon, index) for index in range(sizes.layers))
+        epsilon = config.positive("layer_norm_epsilon", 1e-5)
+        self.wte, self.wpe = Projection(hidden, sizes.vocabulary), Projection(hidden, config.size("n_positions"))
+        self.h = nn.ModuleList(Layer(config, sizes, epsilon, index) for index in range(sizes.layers))
         self.ln_f = Norm(hidden, epsilon, centred=True)
-        self.lm_head = None if settings.get("tie_word_embeddings", bool, True) else Projection(hidden, sizes.vocabulary)
+        self.lm_head = None if config.get("tie_word_embeddings", bool, True) else Projection(hidden, sizes.vocabulary)
 
     @property
     def parts(self) -> Parts:
@@ -78,5 +81,5 @@ class Gpt2(CausalModel):
         return ".c_" in parameter and parameter.endswith(".weight")
 
 
-def build(settings: Settings, context: int | None) -> Gpt2:
-    return Gpt2(settings.with_defaults(n_positions=1024), context)
+def build(config: Config, context: int | None) -> Gpt2:
+    return Gpt2(config.with_defaults(n_positions=1024), context)

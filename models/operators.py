@@ -127,7 +127,7 @@ def attention(
 
     A row sees what the mask allows; with a `window`, only that many of the latest. `cap` is a soft cap on scores.
     """
-    heads, key_heads, size = sizes.heads, sizes.key_heads, sizes.head_size
+    heads, kv_heads, size = sizes.heads, sizes.kv_heads, sizes.head_dim
     if torch.onnx.is_in_onnx_export():
         placement = [rows.positions, rows.slots, rows.sequences, rows.lengths, rows.mask, rows.live]
         output, cache = node(
@@ -143,7 +143,7 @@ def attention(
             offset=norms[0].offset if norms else 0.0,
         )
         return output, cache
-    queries, keys, values = qkv.unflatten(1, (-1, size)).split([heads, key_heads, key_heads], dim=1)
+    queries, keys, values = qkv.unflatten(1, (-1, size)).split([heads, kv_heads, kv_heads], dim=1)
     if norms:
         queries, keys = _normalised(queries, norms[0]), _normalised(keys, norms[1])
     if rope is not None:
@@ -156,7 +156,7 @@ def attention(
         mask = functional.pad(rows.mask[own], (length, 0), value=True)
         if window:
             mask &= mask.flip(1).cumsum(1).flip(1) <= window
-        keys, values = cache[:, sequence, :, : mask.shape[1]].float().repeat_interleave(heads // key_heads, dim=1)
+        keys, values = cache[:, sequence, :, : mask.shape[1]].float().repeat_interleave(heads // kv_heads, dim=1)
         scores = queries[own].transpose(0, 1) @ keys.transpose(1, 2) * scale
         if cap:
             scores = cap * torch.tanh(scores / cap)

@@ -5,21 +5,21 @@ import math
 import torch
 from torch import Tensor
 
-from foretree.models.settings import Settings, UnsupportedModelError
+from foretree.models.config import Config, UnsupportedModelError
 
 
-def rope_settings(settings: Settings) -> Settings:
+def rope_config(config: Config) -> Config:
     # transformers 5 writes rope_parameters; earlier versions wrote rope_scaling beside rope_theta.
-    stated = settings.get("rope_scaling", dict, {}) or settings.get("rope_parameters", dict, {})
-    return Settings({**settings.values, **stated, "rope_type": stated.get("rope_type") or stated.get("type")})
+    stated = config.get("rope_scaling", dict, {}) or config.get("rope_parameters", dict, {})
+    return Config({**config.values, **stated, "rope_type": stated.get("rope_type") or stated.get("type")})
 
 
-def rope_table(rope: Settings, head_size: int, context: int) -> Tensor:
+def rope_table(rope: Config, head_dim: int, context: int) -> Tensor:
     """Cosines and sines, [context, 2, pairs], computed in fp32 as transformers does."""
     rope.require("rope_interleaved", False)
-    turning = int(head_size * rope.positive("partial_rotary_factor", 1.0))
-    if turning % 2 or not 0 < turning <= head_size:
-        raise UnsupportedModelError(f"rotating {turning} of a head's {head_size} dimensions is not supported")
+    turning = int(head_dim * rope.positive("partial_rotary_factor", 1.0))
+    if turning % 2 or not 0 < turning <= head_dim:
+        raise UnsupportedModelError(f"rotating {turning} of a head's {head_dim} dimensions is not supported")
     frequencies = 1.0 / rope.positive("rope_theta", 10000.0) ** (torch.arange(0, turning, 2).float() / turning)
     kind, amplitude = rope.get("rope_type", str, "default"), 1.0
     if kind == "linear":
@@ -34,7 +34,7 @@ def rope_table(rope: Settings, head_size: int, context: int) -> Tensor:
     return torch.stack([angles.cos(), angles.sin()], dim=1) * amplitude
 
 
-def _short_longrope(frequencies: Tensor, rope: Settings) -> tuple[Tensor, float]:
+def _short_longrope(frequencies: Tensor, rope: Config) -> tuple[Tensor, float]:
     factors, original = rope.get("short_factor", list), rope.size("original_max_position_embeddings")
     if len(factors) != len(frequencies) or not all(type(factor) in (int, float) and factor > 0 for factor in factors):
         raise UnsupportedModelError(f"config.json: short_factor must be {len(frequencies)} positive numbers")
@@ -43,7 +43,7 @@ def _short_longrope(frequencies: Tensor, rope: Settings) -> tuple[Tensor, float]
     return frequencies / torch.tensor(factors), amplitude
 
 
-def _stretch_low_frequencies(frequencies: Tensor, rope: Settings) -> Tensor:
+def _stretch_low_frequencies(frequencies: Tensor, rope: Config) -> Tensor:
     low, high = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
     turns = rope.size("original_max_position_embeddings") * frequencies / (2 * math.pi)
     kept = ((turns - low) / max(high - low, 1e-9)).clamp(0, 1)

@@ -6,11 +6,12 @@ from typing import cast
 
 from torch import Tensor, nn
 
+from foretree.kernels.layout import MAX_HEAD_DIM
 from foretree.models.base import Dimensions, Norm, Projection, Rows
 from foretree.models.causal import Block, CausalModel, Parts
+from foretree.models.config import Config, UnsupportedModelError
 from foretree.models.operators import add_norm, attention, embed, linear
-from foretree.models.rope import rope_settings, rope_table
-from foretree.models.settings import Settings, UnsupportedModelError
+from foretree.models.rope import rope_config, rope_table
 
 
 @dataclass(frozen=True)
@@ -30,14 +31,14 @@ class Traits:
     sliding: Sequence[bool] = ()  # by layer
     unrotated: Sequence[bool] = ()  # by layer
     partial_rotation: bool = False  # whether the family heeds partial_rotary_factor
-    rope: Settings | None = None
-    sliding_rope: Settings | None = None
+    rope: Config | None = None
+    sliding_rope: Config | None = None
 
 
 class Attention(nn.Module):
     def __init__(self, inputs: int, sizes: Dimensions, traits: Traits, epsilon: float) -> None:
         super().__init__()
-        queries, keys = sizes.heads * sizes.head_size, sizes.key_heads * sizes.head_size
+        queries, keys = sizes.heads * sizes.head_dim, sizes.kv_heads * sizes.head_dim
         widths = (
             {"qkv_proj": queries + 2 * keys} if traits.fused else {"q_proj": queries, "k_proj": keys, "v_proj": keys}
         )
@@ -46,7 +47,7 @@ class Attention(nn.Module):
             self.add_module(name, Projection(inputs, width, traits.qkv_bias))
         self.o_proj = Projection(queries, sizes.hidden, traits.output_bias)
         if traits.head_norms:
-            self.q_norm, self.k_norm = (Norm(sizes.head_size, epsilon, traits.norm_offset) for _ in range(2))
+            self.q_norm, self.k_norm = (Norm(sizes.head_dim, epsilon, traits.norm_offset) for _ in range(2))
 
 
 class Mlp(nn.Module):
@@ -64,17 +65,17 @@ def _inputs_of(block: Attention | Mlp) -> list[Projection]:
 
 
 class Layer(Block):
-    def __init__(self, settings: Settings, sizes: Dimensions, traits: Traits, index: int, inputs: int = 0) -> None:
+    def __init__(self, config: Config, sizes: Dimensions, traits: Traits, index: int, inputs: int = 0) -> None:
         """`inputs` is the width of attention's input, if not that of the stream."""
         super().__init__()
-        hidden, epsilon = settings.size("hidden_size"), settings.positive("rms_norm_eps", 1e-6)
+        hidden, epsilon = config.size("hidden_size"), config.positive("rms_norm_eps", 1e-6)
         self.sizes, self.traits = sizes, traits
         self.sliding = bool(traits.sliding and traits.sliding[index])
         self.rotated = not (traits.unrotated and traits.unrotated[index])
         self.input_layernorm = Norm(hidden, epsilon, traits.norm_offset)
         self.self_attn = Attention(inputs or hidden, sizes, traits, epsilon)
         self.post_attention_layernorm = Norm(hidden, epsilon, traits.norm_offset)
-        self.mlp = Mlp(hidden, settings.size("intermediate_size"), traits)
+        self.mlp = Mlp(hidden, config.size("intermediate_size"), traits)
         if traits.output_norms:
             self.pre_feedforward_layernorm = Norm(hidden, epsilon, traits.norm_offset)
             self.post_feedforward_layernorm = Norm(hidden, epsilon, traits.norm_offset)
@@ -93,7 +94,7 @@ class Layer(Block):
             rope if self.rotated else None,
             rows,
             self.sizes,
-            scale=traits.score_scale or self.sizes.head_size**-0.5,
+            scale=traits.score_scale or self.sizes.head_dim**-0.5,
             window=self.sizes.window if self.sliding else 0,
             cap=traits.score_cap,
             norms=(heads.q_norm, heads.k_norm) if traits.head_norms else None,
@@ -114,49 +115,49 @@ class Layer(Block):
 
 
 class Body(nn.Module):
-    def __init__(self, settings: Settings, sizes: Dimensions, traits: Traits) -> None:
+    def __init__(self, config: Config, sizes: Dimensions, traits: Traits) -> None:
         super().__init__()
-        hidden = settings.size("hidden_size")
+        hidden = config.size("hidden_size")
         self.embed_tokens = Projection(hidden, sizes.vocabulary)
-        self.layers = nn.ModuleList(Layer(settings, sizes, traits, index) for index in range(sizes.layers))
-        self.norm = Norm(hidden, settings.positive("rms_norm_eps", 1e-6), traits.norm_offset)
+        self.layers = nn.ModuleList(Layer(config, sizes, traits, index) for index in range(sizes.layers))
+        self.norm = Norm(hidden, config.positive("rms_norm_eps", 1e-6), traits.norm_offset)
 
 
-def read_dimensions(settings: Settings, context: int, traits: Traits) -> Dimensions:
+def read_dimensions(config: Config, context: int, traits: Traits) -> Dimensions:
     if traits.activation == "swiglu":
-        settings.require("hidden_act", "silu", "swish")
-    hidden, heads = settings.size("hidden_size"), settings.size("num_attention_heads", most=1024)
-    window = settings.size("sliding_window") if any(traits.sliding) else 0
+        config.require("hidden_act", "silu", "swish")
+    hidden, heads = config.size("hidden_size"), config.size("num_attention_heads", most=1024)
+    window = config.size("sliding_window") if any(traits.sliding) else 0
     sizes = Dimensions(
-        vocabulary=settings.size("vocab_size"),
+        vocabulary=config.size("vocab_size"),
         context=context,
         hidden=hidden,
-        layers=settings.size("num_hidden_layers", most=1024),
+        layers=config.size("num_hidden_layers", most=1024),
         heads=heads,
-        key_heads=settings.size("num_key_value_heads", heads),
-        head_size=settings.size("head_dim", hidden // heads, most=512),
+        kv_heads=config.size("num_key_value_heads", heads),
+        head_dim=config.size("head_dim", hidden // heads, most=MAX_HEAD_DIM),
         window=window if window < context else 0,
     )
-    if heads % sizes.key_heads:
-        raise UnsupportedModelError(f"num_key_value_heads ({sizes.key_heads}) must divide the heads ({heads})")
+    if heads % sizes.kv_heads:
+        raise UnsupportedModelError(f"num_key_value_heads ({sizes.kv_heads}) must divide the heads ({heads})")
     return sizes
 
 
 class Transformer(CausalModel):
-    def __init__(self, settings: Settings, context: int | None, traits: Traits) -> None:
+    def __init__(self, config: Config, context: int | None, traits: Traits) -> None:
         super().__init__()
-        context = settings.context(context)
+        context = config.context(context)
         self.traits = traits
-        self.dimensions = sizes = read_dimensions(settings, context, traits)
-        self.model = Body(settings, sizes, traits)
-        tied = settings.get("tie_word_embeddings", bool, False)
+        self.dimensions = sizes = read_dimensions(config, context, traits)
+        self.model = Body(config, sizes, traits)
+        tied = config.get("tie_word_embeddings", bool, False)
         self.lm_head = None if tied else Projection(sizes.hidden, sizes.vocabulary)
-        rope = traits.rope or rope_settings(settings)
+        rope = traits.rope or rope_config(config)
         if not traits.partial_rotation:
             rope.require("partial_rotary_factor", 1)
-        self.rope = nn.Buffer(rope_table(rope, sizes.head_size, context))
+        self.rope = nn.Buffer(rope_table(rope, sizes.head_dim, context))
         if traits.sliding_rope:
-            self.sliding_rope = nn.Buffer(rope_table(traits.sliding_rope, sizes.head_size, context))
+            self.sliding_rope = nn.Buffer(rope_table(traits.sliding_rope, sizes.head_dim, context))
 
     @property
     def parts(self) -> Parts:

@@ -3,10 +3,13 @@
 import math
 import numbers
 import os
+import re
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 from foretree.runtime.errors import ForetreeError, brief
+
+HUB_NAME = re.compile(r"(?:(?P<owner>\w[\w.-]*)/)?(?P<model>\w[\w.-]*)")
 
 
 def whole_number(name: str, value: object, least: int, most: int | None = None) -> int:

@@ -1,173 +1,125 @@
-"""The one loop: draft, plan, run the target, verify, commit, emit."""
+"""The decoding loop. One step is one round: draft, add prefill, forward, verify, commit, emit, learn."""
 
-import itertools
-import time
-from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
-from foretree.runtime.decoder import Decoder
-from foretree.runtime.drafters.model import ModelDrafter
-from foretree.runtime.drafters.networks import open_network
-from foretree.runtime.drafters.roster import Roster
-from foretree.runtime.engines.base import Engine
-from foretree.runtime.lanes import Row
-from foretree.runtime.noise import Noise
-from foretree.runtime.policy.planner import Planner
-from foretree.runtime.rules.sampled_round import SampledRound
-from foretree.runtime.sampler import log_softmax
-from foretree.runtime.sequence import Sequence
+from foretree.runtime.cache.keys import CacheKey
+from foretree.runtime.cache.kv_cache import Row
+from foretree.runtime.execution.runner import ModelRunner
+from foretree.runtime.policy.planner import Plan, Planner
+from foretree.runtime.request.sequence import Sequence
+from foretree.runtime.sampling.verifier import Verifier
 from foretree.runtime.tree import Node
-from foretree.runtime.verifier import Verifier
 
 
-class Round(NamedTuple):
-    emitted: dict[Node, list[int]]  # by root
-    seconds: dict[str, float]  # by stage
+@dataclass
+class Round:
+    """What the phases of a step hand to each other."""
+
+    decoding: list[Sequence]  # only their last token is not cached
+    prefilling: list[Sequence]
+    plan: Plan = field(default_factory=Plan)
+    roots: list[Node] = field(default_factory=list)  # of the sequences that get a token
+    chunk: list[Row] = field(default_factory=list)  # of a prompt that does not end in this round
+    slots: dict[Node, int] = field(default_factory=dict)  # of the nodes that the target ran, in the order of its logits
+    paths: dict[Node, list[Node]] = field(default_factory=dict)  # by root: the accepted nodes
 
 
 class Loop:
     """Not thread-safe: the scheduler lets one thread in at a time."""
 
-    def __init__(self, engine: Engine, context: int, lanes: int) -> None:
-        manifest = engine.bundle.manifest
-        vocabulary = manifest.target.vocabulary
-        noise = Noise(engine, lanes, vocabulary)
-        sizes = noise.sizes | {"sequences": lanes}
-        self.target = Decoder(engine, "target", manifest.target, sizes, context, {})
-        self.planner = Planner(self.target.costs, noise, manifest.max_picks, vocabulary)
-        self._verifier = Verifier(engine, self.target, noise)
-        self.network = open_network(engine, self.target, noise)
-        self.draft = self.network.passes if isinstance(self.network, ModelDrafter) else None  # if it reads tokens alone
-        self.decoders = {"target": self.target} | ({"draft": self.draft.decoder} if self.draft else {})
-        self.roster = Roster(manifest, self.network)
-        self.on_round: Callable[[Round], object] | None = None  # for `foretree bench`
-        self._seatings = itertools.count(1)
-        engine.start()
-        for decoder in self.decoders.values():
-            decoder.run([])  # weights that do not fit their graph fail now, not in a request
+    def __init__(self, target: ModelRunner, planner: Planner, verifier: Verifier) -> None:
+        self.target, self.kv_cache, self.planner = target, target.kv_cache, planner
+        self._verifier = verifier
 
-    def seat(self, sequence: Sequence, free_lanes: list[int]) -> None:
-        """Gives a sequence the free lane whose text it continues, or else the one that has been idle longest."""
-        shared = {
-            self.target.lanes[index]: self.target.lanes[index].shared_length(sequence.tokens) for index in free_lanes
-        }
-        continued = {lane: count * (2 * count > len(lane.tokens)) for lane, count in shared.items()}
-        lane = max(shared, key=lambda lane: (continued[lane], -lane.last_seated, -len(lane.tokens)))
-        self.target.reuse(lane, sequence.tokens)
-        sequence.lane, lane.last_seated = lane.index, next(self._seatings)
-        if not sequence.stats.rounds:
-            sequence.stats.reused_tokens = len(lane.tokens)
-            self.planner.start(sequence)
+    def step(self, batch: list[Sequence], drafting: bool = True) -> None:
+        """The batch may hold as many sequences as the cache does. Any other sequence may be preempted."""
+        this = self.assign(batch)
+        if drafting:
+            self.draft(this)
+        else:
+            this.roots = list(map(Node.root, this.decoding))
+        self.add_prefill(this, drafting)
+        self.forward(this)
+        self.verify(this)
+        self.commit(this)
+        self.emit(this)
+        self.learn(this)
 
-    def step(self, sequences: list[Sequence]) -> None:
-        """One chunk of the oldest unread prompt, and one round for the sequences that have read theirs."""
-        reading = [sequence for sequence in sequences if len(self._unread(sequence)) > 1 or not sequence.stats.rounds]
-        if reading:
-            self._read_prompt(reading[0], len(sequences))
-        if decoding := [sequence for sequence in sequences if sequence not in reading]:
-            self._round(decoding, len(sequences))
-        for sequence in sequences:
-            if sequence.finish_reason:
-                self.planner.finish(sequence)
+    def assign(self, batch: list[Sequence]) -> Round:
+        """Prefix caching: each newcomer gets a cache with all that is known of its tokens, short of the last."""
+        this = Round([], [])
+        for sequence in batch:
+            if not sequence.has_cache:
+                free = [cache for cache in self.kv_cache.sequences if cache.owner not in batch]
+                sequence.cache = self.kv_cache.acquire(CacheKey(sequence.tokens[:-1]), sequence, free)
+                if not sequence.stats.rounds:
+                    sequence.stats.reused_tokens = sequence.cache.length
+            elif sequence.cache.length >= len(sequence.tokens):  # it was rolled back after its commit
+                self.kv_cache.rewind(sequence.cache, len(sequence.tokens) - 1)
+            is_decoding = sequence.stats.rounds and sequence.cache.length == len(sequence.tokens) - 1
+            (this.decoding if is_decoding else this.prefilling).append(sequence)
+        return this
 
-    def score(self, tokens: list[int]) -> list[float]:
-        target, lane, scores = self.target, self.target.lanes[0], []
-        lane.tokens.clear()
-        for start in range(0, len(tokens) - 1, target.max_picks):
-            following = tokens[start + 1 : start + 1 + target.max_picks]
-            slots = lane.open_chain(tokens[start : start + len(following)])
-            target.run([Row(lane, slot, True) for slot in slots])
-            target.commit({lane: slots})
-            logits = target.buffers["logits"]
-            scores += [float(log_softmax(logits.fetch(row))[token]) for row, token in enumerate(following)]
-        return scores
+    def draft(self, this: Round) -> None:
+        """Grows a tree for each decoding sequence. One whose drafter must first catch up sits the round out."""
+        batch = len(this.decoding) + len(this.prefilling)
+        this.roots = [Node.root(sequence) for sequence in this.decoding if not self.planner.catch_up(sequence, batch)]
+        if this.roots:
+            this.plan = self.planner.plan(list(this.roots), spare_picks=1 if this.prefilling else 0)
 
-    def warm_up(self) -> None:
-        """Touches the start of every lane's cache, so that no request waits for those pages."""
-        for decoder in self.decoders.values():
-            for lane in decoder.lanes:
-                if not lane.tokens:
-                    decoder.prefill(lane, [0])
-                    lane.tokens.clear()
+    def add_prefill(self, this: Round, drafting: bool) -> None:
+        """Chunked prefill: the prompt with the least left to read takes rows beside the trees."""
+        if not this.prefilling:
+            return
+        sequence = min(this.prefilling, key=lambda sequence: len(sequence.tokens) - sequence.cache.length)
+        cache, known = sequence.cache, sequence.cache.length
+        if len(self.kv_cache.sequences) > 1:  # a neighbour may have read the same prefix by now
+            self.kv_cache.reuse(cache, CacheKey(sequence.tokens[:-1]))
+            if not sequence.stats.rounds:
+                sequence.stats.reused_tokens += cache.length - known
+        room = self.planner.prefill_rows(this.roots, cache.length, self.target.max_rows)
+        if len(sequence.tokens) - cache.length > room:
+            slots = self.kv_cache.begin(cache, sequence.tokens[cache.length : cache.length + room])
+            this.chunk = [Row(cache, slot, False) for slot in slots]
+        elif not (drafting and self.planner.catch_up(sequence, len(this.decoding) + len(this.prefilling))):
+            this.roots.append(Node.root(sequence))
 
-    def reset(self) -> None:
-        self.target.reset()
-        self.planner.reset()
-        self.roster.reset()
-
-    def _unread(self, sequence: Sequence) -> list[int]:
-        return sequence.tokens[len(self.target.lanes[sequence.lane].tokens) :]
-
-    def _read_prompt(self, sequence: Sequence, batch: int) -> None:
-        lane = self.target.lanes[sequence.lane]
-        if len(self.target.lanes) > 1:  # a neighbour may have read the same start since this one was seated
-            known = len(lane.tokens)
-            self.target.reuse(lane, sequence.tokens)
-            sequence.stats.reused_tokens += (len(lane.tokens) - known) * (not sequence.stats.rounds)
-        unread = self._unread(sequence)
-        if len(unread) > self.target.span:
-            self.target.prefill(lane, unread[: self.target.span])
-        elif not self.planner.catch_up(sequence, batch):
-            roots = [Node.root(sequence)]
-            self._verify(roots, self._run_target(roots), {})
-
-    def _round(self, sequences: list[Sequence], batch: int) -> None:
-        begun = time.perf_counter()
-        for sequence in sequences:
-            while self.planner.catch_up(sequence, batch):
-                pass
-        start = time.perf_counter()
-        roots = [Node.root(sequence) for sequence in sequences]
-        sampled = self.planner.plan(roots)
-        planned = time.perf_counter()
-        drafting = sum([record.spent for record in self.planner.panel.records.values()]) if self.on_round else 0.0
-        slots = self._run_target(roots)
-        ran = time.perf_counter()
-        emitted = self._verify(roots, slots, sampled)
-        verified = time.perf_counter()
-        self.planner.learn(emitted, verified - start)
-        if self.on_round:
-            seconds = {
-                "drafting": start - begun + drafting,
-                "planning": planned - start - drafting,
-                "target": ran - planned,
-            }
-            self.on_round(
-                Round(emitted, seconds | {"verifying": verified - ran, "learning": time.perf_counter() - verified})
-            )
-        for root in roots:
-            root.dissolve()
-
-    def _run_target(self, roots: list[Node]) -> dict[Node, int]:
-        """Runs each sequence's unread tokens and its tree. Returns the nodes' slots, in the order of their logits."""
-        rows, slots = list[Row](), dict[Node, int]()
-        for root in roots:
-            lane = self.target.lanes[root.sequence.lane]
-            *earlier, slots[root] = lane.open_chain(self._unread(root.sequence))
-            rows += [Row(lane, slot, False) for slot in earlier]
+    def forward(self, this: Round) -> None:
+        """One pass of the target, with tree attention, over every tree and the prefill chunk."""
+        rows, slots = list[Row](), this.slots
+        for root in this.roots:
+            cache = root.sequence.cache
+            *prompt, slots[root] = self.kv_cache.begin(cache, root.sequence.tokens[cache.length :])
+            rows += [Row(cache, slot, False) for slot in prompt]
             for node in root.rows():
                 if node.parent:
-                    slots[node] = lane.open(node.token, slots[node.parent])
-                rows.append(Row(lane, slots[node], True))
-        self.target.run(rows)
-        return slots
+                    slots[node] = self.kv_cache.open(cache, node.token, slots[node.parent])
+                rows.append(Row(cache, slots[node], True))
+        if rows := rows + this.chunk:
+            self.target.run(rows)
 
-    def _verify(
-        self, roots: list[Node], slots: dict[Node, int], sampled: dict[Node, SampledRound]
-    ) -> dict[Node, list[int]]:
-        """Returns the tokens that each root's sequence emits."""
-        try:
-            paths = self._verifier.verify(list(slots), sampled)
-            self.target.commit(
-                {
-                    self.target.lanes[root.sequence.lane]: [*range(slots[root]), *map(slots.__getitem__, path)]
-                    for root, path in paths.items()
-                }
-            )
-            for root in roots:
-                root.sequence.end_round(drafted=sum(node.sequence is root.sequence for node in slots) - 1)
-        except BaseException as error:
-            for root in roots:  # they may have emitted half a round, so they cannot go on
-                root.sequence.failure = error
-            raise
-        return {root: root.sequence.tokens[root.position + 1 :] for root in roots}
+    def verify(self, this: Round) -> None:
+        """Appends to each sequence the guesses that plain decoding would have written, and the bonus token."""
+        this.paths = self._verifier.verify(list(this.slots), this.plan.sampled, this.plan.needs_top)
+
+    def commit(self, this: Round) -> None:
+        """Keeps the keys and values of prompts and accepted paths."""
+        kept = {
+            root.sequence.cache: [*range(this.slots[root]), *map(this.slots.__getitem__, path)]
+            for root, path in this.paths.items()
+        }
+        if this.chunk:
+            kept[this.chunk[0].cache] = [row.slot for row in this.chunk]
+        self.kv_cache.commit(kept)
+
+    def emit(self, this: Round) -> None:
+        """Hands each sequence's new tokens to its reader, as one chunk."""
+        for root in this.roots:
+            root.sequence.emit(drafted=sum(node.sequence is root.sequence for node in this.slots) - 1)
+
+    def learn(self, this: Round) -> None:
+        """Tells the policy and the drafters what came of their guesses."""
+        if this.plan.roots:
+            self.planner.learn(this.plan, had_prefill=bool(this.prefilling))
+        for root in this.roots:
+            root.dissolve()

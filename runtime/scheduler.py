@@ -1,114 +1,193 @@
-"""Shares one loop among requests, from any number of threads, with no thread of its own.
+"""Continuous batching: requests from any number of threads join and leave the loop between its steps.
 
-Whichever caller needs a chunk drives the loop for everyone. A stream that is not being read pauses,
-and gives up its lane if another request needs one; should it be read again, its tokens are prefilled anew.
+There is no thread of its own: whichever caller needs a chunk runs steps for everyone. A stream that is not being
+read pauses, and may be preempted. A failure ends the request that caused it, and an interrupt the one
+whose thread it hit.
 """
 
-import threading
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+import logging
+import os
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, field
+from typing import TypeVar
 
-from foretree.runtime.errors import ForetreeError
+from foretree.runtime.drafters.base import Drafter
+from foretree.runtime.errors import EngineError, ForetreeError
+from foretree.runtime.interrupts import is_interrupt
 from foretree.runtime.loop import Loop
-from foretree.runtime.results import Chunk
-from foretree.runtime.sequence import Sequence
+from foretree.runtime.request.results import Chunk
+from foretree.runtime.request.sequence import Sequence
+from foretree.runtime.request.turns import Turns
 
-READ_AHEAD = 8  # unread chunks at which a stream pauses
+FIRST_READ_AHEAD, MAX_READ_AHEAD = 8, 64  # unread chunks at which a stream pauses
+CLOSED = "the model is closed"
+
+T = TypeVar("T")
+logger = logging.getLogger("foretree")
+
+
+@dataclass(eq=False)
+class Request:
+    sequence: Sequence
+    drafters: list[Drafter]
+    read_ahead: int | None = None  # None if it never pauses
+    on_news: Callable[[], object] | None = None  # called when it has a chunk or has failed, on any thread
+    failed_steps: int = 0
+    on_trial: bool = False  # since a step failed, it runs alone and without drafting, until it has a token
+    process: int = field(default_factory=os.getpid)
+
+    def has_news(self) -> bool:
+        return bool(self.sequence.unread or self.sequence.failure)
 
 
 class Scheduler:
     def __init__(self, loop: Loop) -> None:
         self._loop: Loop | None = loop
-        self._changed = threading.Condition()
-        self._driver: int | None = None  # the thread that is inside the loop
-        self._claims = 0  # callers of `exclusive` that are waiting for it
-        self._requests: list[Sequence] = []  # oldest first
-        self._eager: set[Sequence] = set()
+        self._turns = Turns()
+        self._requests: dict[Request, None] = {}  # oldest first. Any thread adds; the one whose turn it is removes
+        self._cut_off: list[Request] = []  # those of a step that has not ended
 
-    def run(self, sequence: Sequence, may_pause: bool) -> Generator[Chunk, None, None]:
+    def run(self, request: Request) -> list[Chunk]:
+        sequence, chunks = request.sequence, list[Chunk]()
         try:
-            with self._changed:
-                self._requests.append(sequence)
-                if not may_pause:
-                    self._eager.add(sequence)
+            self.submit(request)
+            self.work_until_ended(request)
+            while not (chunks and chunks[-1].finish_reason):
+                chunks.append(sequence.take())
+        except BaseException:
+            self.abandon(request)
+            raise
+        return chunks
+
+    def stream(self, request: Request) -> Generator[Chunk, None, None]:
+        request.read_ahead = FIRST_READ_AHEAD
+        try:
+            self.submit(request)
             while True:
-                chunk = self._next_chunk(sequence)
-                yield chunk
+                self._turns.work_until(request.has_news, self._step)
+                yield (chunk := request.sequence.take())
                 if chunk.finish_reason:
                     return
         finally:
-            # No lock: the garbage collector may close an abandoned stream on any thread, at any moment.
-            sequence.failure = sequence.failure or GeneratorExit()
+            self.abandon(request)
 
-    @contextmanager
-    def exclusive(self) -> Iterator[Loop]:
-        """The loop between two steps, with no sequence seated."""
-        with self._changed:
-            self._refuse_reentry()
-            self._claims += 1
-            try:
-                self._changed.wait_for(lambda: self._driver is None)
-            finally:
-                self._claims -= 1
-                self._changed.notify_all()
-            with self._driving() as loop:
-                for sequence in list(self._requests):
-                    sequence.lane = -1
-                yield loop
+    def submit(self, request: Request) -> None:
+        request.process = os.getpid()
+        self._requests[request] = None
 
-    def close(self) -> None:
-        if self._loop is not None:
-            with self.exclusive():
-                self._loop = None
+    def work_until_ended(self, request: Request) -> None:
+        self._turns.work_until(lambda: request not in self._requests, self._step)
 
-    def _next_chunk(self, sequence: Sequence) -> Chunk:
-        with self._changed:
-            self._refuse_reentry()
-            while not sequence.chunks:
-                if isinstance(sequence.failure, ForetreeError):
-                    raise sequence.failure
-                if sequence.failure:
-                    raise ForetreeError(f"the request was interrupted by {sequence.failure!r}") from sequence.failure
-                if self._driver is None and not self._claims:
-                    for request in self._requests:
-                        request.end_if_cancelled()
-                    self._requests = [request for request in self._requests if not request.ended]
-                    self._eager.intersection_update(self._requests)
-                    requests = list(self._requests)
-                    with self._driving() as loop:
-                        loop.step(self._seated(loop, requests))
-                else:
-                    self._changed.wait()
-            return sequence.chunks.popleft()
+    def abandon(self, request: Request) -> None:
+        """Its reader has left. This never waits."""
+        request.sequence.abandoned = True
+        if request in self._requests:
+            self._turns.work_if_free(self._retire)
 
-    def _refuse_reentry(self) -> None:
-        if self._driver == threading.get_ident():
-            raise ForetreeError("a drafter cannot call the model that it is drafting for")
+    def between_steps(self, work: Callable[[], T]) -> T:
+        """Calls `work` with no step running."""
+        results: list[T] = []
 
-    @contextmanager
-    def _driving(self) -> Iterator[Loop]:
-        """Entered with the lock, which is free while the block runs."""
-        if self._loop is None:
-            raise ForetreeError("the model is closed")
-        self._driver = threading.get_ident()
-        self._changed.release()
+        def call() -> None:
+            self._retire()
+            if self._loop is None:
+                raise ForetreeError(CLOSED)
+            results.append(work())
+
+        self._turns.work_until(lambda: results, call, urgent=True)
+        return results[0]
+
+    def close(self, release: Callable[[], object]) -> None:
+        """Fails the requests that are left, and calls `release`. Any number of threads may do so at once."""
+
+        def close() -> None:
+            self._retire()
+            for request in list(self._requests):
+                request.sequence.failure = ForetreeError(CLOSED)
+            self._retire()
+            release()
+            self._loop = None
+
+        self._turns.work_until(lambda: self._loop is None, close, urgent=True)
+
+    def _step(self) -> None:
+        if self._retire() or not (loop := self._loop):  # the caller's own may be among those that ended
+            return
+        self._cut_off = batch = self._batch(len(loop.kv_cache.sequences))
+        rounds = sum(request.sequence.stats.rounds for request in batch)
         try:
-            yield self._loop
-        finally:
-            self._changed.acquire()
-            self._driver = None
-            self._changed.notify_all()
+            for request in batch:
+                loop.planner.start(request.sequence, request.drafters)
+            on_trial = any(request.on_trial for request in batch)
+            loop.step([request.sequence for request in batch], drafting=not on_trial)
+        except BaseException as error:
+            if is_interrupt(error):
+                raise
+            self._find_fault(loop, batch, error)
+        else:
+            self._cut_off = []
+            if on_trial and batch[0].sequence.stats.rounds > rounds:
+                batch[0].on_trial = False
+        self._retire()
 
-    def _seated(self, loop: Loop, requests: list[Sequence]) -> list[Sequence]:
-        """Seats the oldest requests that want tokens, and returns those."""
-        wanting = [request for request in requests if request in self._eager or len(request.chunks) < READ_AHEAD]
-        for sequence in wanting:
-            if sequence.lane < 0:
-                holders = {request.lane: request for request in requests if request.lane >= 0}
-                empty = [lane.index for lane in loop.target.lanes if lane.index not in holders]
-                if not (free := empty or [lane for lane, holder in holders.items() if holder not in wanting]):
-                    break
-                for lane in holders.keys() & free[:1]:
-                    holders[lane].lane = -1
-                loop.seat(sequence, empty or free[:1])
-        return [sequence for sequence in wanting if sequence.lane >= 0]
+    def _batch(self, size: int) -> list[Request]:
+        """The oldest requests that want tokens. Those that have a cache keep it."""
+        wanting = [
+            request
+            for request in list(self._requests)
+            if not request.sequence.ended
+            and (request.read_ahead is None or request.sequence.unread < request.read_ahead)
+        ]
+        if on_trial := [request for request in wanting if request.on_trial]:
+            return on_trial[:1]
+        batch = sorted(wanting, key=lambda request: not request.sequence.has_cache)[:size]
+        for request in batch:
+            if request.read_ahead and request.sequence.stats.rounds and not request.sequence.has_cache:
+                # It was preempted. Streams that are read in turn get longer turns, and so are swapped less often.
+                request.read_ahead = min(2 * request.read_ahead, MAX_READ_AHEAD)
+        return batch
+
+    def _find_fault(self, loop: Loop, batch: list[Request], error: BaseException) -> None:
+        """A request fails only if plain decoding of it alone does. Its neighbours and its guesses prove nothing."""
+        loop.kv_cache.scrub()
+        for request in batch:
+            if request.on_trial:
+                logger.error("a request failed: %r", error, exc_info=None if isinstance(error, EngineError) else error)
+                request.sequence.failure = _as_engine_error(error)
+            else:
+                logger.info("a step failed, so its requests are tried alone: %r", error)
+                request.on_trial, request.failed_steps = True, request.failed_steps + 1
+                if request.failed_steps > 1:  # or every other round might fail
+                    loop.planner.stop_drafting(request.sequence)
+
+    def _retire(self) -> bool:
+        """Rolls back a step that was cut off, lets ended requests go, and tells readers. Returns whether any went."""
+        for request in self._cut_off:
+            request.sequence.roll_back()
+        self._cut_off = []
+        retired = False
+        for request in list(self._requests):
+            sequence = request.sequence
+            if self._loop is None and not sequence.ended:
+                sequence.failure = ForetreeError(CLOSED)
+            if request.read_ahead is None and request.process != os.getpid():  # its reader is in the parent
+                sequence.abandoned, request.on_news = True, None
+            self._cut_off = [request]
+            sequence.end_if_cancelled()
+            self._cut_off = []
+            if sequence.ended and self._loop:
+                self._loop.planner.finish(sequence)
+            if request.on_news and request.has_news():
+                request.on_news()
+            if sequence.ended:
+                del self._requests[request]
+                retired = True
+        return retired
+
+
+def _as_engine_error(error: BaseException) -> EngineError:
+    if isinstance(error, EngineError):
+        return error
+    failure = EngineError(f"the request failed inside Foretree: {error!r}")
+    failure.__cause__ = error
+    return failure

@@ -1,12 +1,8 @@
-"""The tree of guesses that a round grows from a sequence's last token."""
+"""The draft tree: the guesses that a round grows from a sequence's last token."""
 
 from collections.abc import Iterable, Iterator
 
-from foretree.runtime.options import MAX_TREE
-from foretree.runtime.sequence import Sequence
-
-MAX_DEPTH = MAX_TREE
-TOP = 8  # entries of Node.top
+from foretree.runtime.request.sequence import Sequence
 
 
 class Node:
@@ -16,11 +12,11 @@ class Node:
         "chance",
         "children",
         "depth",
-        "doubt",
         "log_odds",
-        "offers",
+        "miss_probability",
         "parent",
         "position",
+        "proposals",
         "reach",
         "sequence",
         "token",
@@ -35,11 +31,11 @@ class Node:
         self.depth: int = parent.depth + 1 if parent else 0
         self.position: int = parent.position + 1 if parent else len(sequence.tokens) - 1
         self.children: dict[int, Node] = {}
-        self.offers: dict[str, dict[int, float]] = {}  # by drafter: its guesses of the next token, with their chances
-        self.log_odds: dict[str, dict[int, float]] = {}  # the offers that are not empty, against "none of these"
+        self.proposals: dict[str, dict[int, float]] = {}  # by drafter: its guesses of the next token, with chances
+        self.log_odds: dict[str, dict[int, float]] = {}  # the proposals that are not empty, against "none of these"
         self.chance = 0.0 if parent else 1.0  # of being accepted if its parent is
         self.reach = self.chance  # of being accepted
-        self.doubt = 1.0  # the chance that none of its children comes next
+        self.miss_probability = 1.0  # the chance that none of its children comes next
         self.top: list[tuple[int, float]] = []  # the target's likeliest next tokens, if a drafter needs them
         self.verified = parent is None  # whether it has a row in the target's pass
 
@@ -70,11 +66,11 @@ class Node:
 
     def support(self) -> dict[str, float]:
         """The drafters that guessed this token, with the chance that each gave it."""
-        offers = self.parent.offers if self.parent else {}
-        return {name: offer[self.token] for name, offer in offers.items() if self.token in offer}
+        proposals = self.parent.proposals if self.parent else {}
+        return {name: proposal[self.token] for name, proposal in proposals.items() if self.token in proposal}
 
     def rows(self) -> Iterator["Node"]:
-        """The verified nodes, likeliest path first: if that path is accepted, its cache rows need no moving."""
+        """The verified nodes, depth first and likeliest first: if that path is accepted, nothing moves in the cache."""
         yield self
         for child in sorted(
             (child for child in self.children.values() if child.verified), key=lambda node: -node.chance

@@ -7,7 +7,9 @@ os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "
 sys.path[:] = [path for path in sys.path if not Path(path, "kernels", "layout.py").exists()]
 
 import functools
+import importlib.util
 import io
+import logging
 import shutil
 
 import pytest
@@ -18,8 +20,61 @@ import heads
 import support
 from foretree.cli import main
 from foretree.export import export
+from foretree.export.lowering.trace import trace
 
 transformers.logging.disable_progress_bar()
+
+
+def pytest_ignore_collect(collection_path):
+    """A machine for `pytest -m gpu` need not have the packages of the server or of grammars."""
+    needs = {"server": ["fastapi", "openai", "jsonschema"], "test_grammar.py": ["llguidance", "jsonschema"]}
+    needs["test_grammar_limits.py"] = needs["test_grammar.py"]
+    return not all(map(importlib.util.find_spec, needs.get(collection_path.name, []))) or None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("download"):
+            item.add_marker("slow")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def traces_are_shared():
+    """Tracing is most of a tiny export, and does not depend on the weights."""
+    known = {}
+
+    def shared(signature):
+        if signature.model is None:
+            return trace(signature)
+        compute = signature.compute
+        given = getattr(compute, "args", None) or [cell.cell_contents for cell in compute.__closure__]
+        key = (
+            repr([signature.inputs, signature.outputs, [each for each in given if isinstance(each, int)]]),
+            repr(
+                [
+                    [type(own), *(item for item in vars(own).items() if item[0][0] != "_")]
+                    for own in signature.model.modules()
+                ]
+            ),
+            *((name, own.shape) for name, own in signature.model.named_parameters()),
+            *(own.numpy().tobytes() for own in signature.model.buffers()),
+        )
+        if key not in known:
+            known[key] = trace(signature)
+        return known[key]
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr("foretree.export.writer.trace", shared)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def no_built_in_drafter_fails(caplog):
+    """It would only be logged. A test that expects one clears the log."""
+    yield
+    errors = [record.getMessage() for record in caplog.get_records("call") if record.levelno >= logging.ERROR]
+    assert [message for message in errors if message.startswith("drafter ")] == []
 
 
 @pytest.fixture(autouse=True)

@@ -13,6 +13,7 @@ import transformers
 from torch.nn import functional
 
 import foretree
+from foretree.runtime.model import internals_of
 from support import CONTEXT, VOCABULARY, RandomTrees, random_tokens, save, tiny_model
 
 HIDDEN, LAYERS, REDUCED, MASK = 64, 8, 90, 2
@@ -236,7 +237,7 @@ def _pard(kind, target):
 
 
 def reference_for(kind, target):
-    """A function from the settled tokens and a guessed path to the draft's logits after it."""
+    """A function from the committed tokens and a guessed path to the draft's logits after it."""
     return {"eagle3": _eagle3, "eagle": _eagle, "medusa": _medusa, "mlp": _mlp, "pard": _pard}[kind.split("-")[0]](
         kind, target
     )
@@ -247,7 +248,7 @@ class Spy(RandomTrees):
 
     def __init__(self, model, answer):
         super().__init__(answer)
-        self.watched, self.seen, self.lengths = model._scheduler._loop.network, [], set()
+        self.watched, self.seen, self.lengths = internals_of(model).registry.neural, [], set()
         self.lag_seconds, self.catch_up = self.watched.lag_seconds, self.watched.catch_up
 
     def guess(self, nodes):

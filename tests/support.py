@@ -11,11 +11,14 @@ import torch
 import transformers
 
 import foretree
-from foretree.runtime.engines.driver import load_driver
+from foretree.runtime.cache.keys import CacheKey
+from foretree.runtime.engines.gpu.driver import load_driver
+from foretree.runtime.engines.gpu.plans import load_tensorrt
 from foretree.runtime.engines.ort import onnxruntime
-from foretree.runtime.engines.plans import load_tensorrt
-from foretree.runtime.gumbel import plain_noise
-from foretree.runtime.lanes import Row
+from foretree.runtime.model import internals_of
+from foretree.runtime.policy.latency import LatencyModel
+from foretree.runtime.request.results import result_of
+from foretree.runtime.sampling.gumbel import plain_noise
 
 SPECIAL = ["<|end|>", "<|turn|>", "<|pad|>"]
 TEMPLATE = (
@@ -34,6 +37,7 @@ FAMILIES = {
     "qwen2": {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1},
     "qwen3": {"head_dim": 32, "tie_word_embeddings": True},
     "mistral": {"sliding_window": 5},
+    "ministral": {"sliding_window": 7, "head_dim": 16, "layer_types": MIXED},
     "gemma2": {
         "head_dim": 32,
         "sliding_window": 4,
@@ -148,15 +152,48 @@ def random_tokens(count, seed=0):
 
 def logits_of(model, tokens, chunk=32):
     """The logits after each token, from passes of `chunk` rows."""
-    with model._scheduler.exclusive() as loop:
-        target, lane, rows = loop.target, loop.target.lanes[0], []
-        lane.tokens.clear()
-        for start in range(0, len(tokens), chunk):
-            slots = lane.open_chain(tokens[start : start + chunk])
-            target.run([Row(lane, slot, True) for slot in slots])
-            target.commit({lane: slots})
-            rows += [target.buffers["logits"].fetch(row).copy() for row in slots]
+    target, rows = internals_of(model).loop.target, []
+    cache = target.kv_cache.acquire(CacheKey([]))
+    for start in range(0, len(tokens), chunk):
+        target.prefill(cache, some := tokens[start : start + chunk], picks=len(some))
+        rows += [target.buffers["logits"].fetch(row).copy() for row in range(len(some))]
     return np.stack(rows)
+
+
+def watch_passes(model, role="target", then=lambda rows: None):
+    """From now on, the list holds the rows of each pass."""
+    runner, passes = internals_of(model).runners[role], []
+    runner.run = lambda rows, run=runner.run: (run(rows), passes.append(rows), then(rows))
+    return passes
+
+
+def prefilled(passes):
+    return sum(not row.wants_logits for rows in passes for row in rows)
+
+
+def tokens_of(chunks):
+    return [token for chunk in chunks for token in chunk.tokens]
+
+
+def together(model, *calls):
+    """Requests that arrive in this order before any step runs. Returns each one's result or error."""
+    internals, outcomes = internals_of(model), []
+    requests = [internals.requests.build(prompt, options) for prompt, options in calls]
+    for request in requests:
+        internals.scheduler.submit(request)
+    for request in requests:
+        try:
+            outcomes.append(result_of(internals.scheduler.run(request)))
+        except (foretree.ForetreeError, RuntimeWarning) as error:
+            outcomes.append(error)
+    return outcomes
+
+
+def fix_latency(monkeypatch, seconds):
+    """Every pass costs this function of its rows, and nothing else takes any time."""
+    monkeypatch.setattr(LatencyModel, "curve", lambda self, lengths, most: [seconds(rows) for rows in range(most + 1)])
+    monkeypatch.setattr(LatencyModel, "seconds", lambda self, rows, lengths: seconds(rows))
+    monkeypatch.setattr("time.perf_counter", lambda: 0.0)
 
 
 class Logprobs(list):

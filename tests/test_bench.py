@@ -7,7 +7,8 @@ import pytest
 
 from foretree import ForetreeError
 from foretree.bench.prompts import read_cases, spread
-from foretree.runtime.rules.verification import RULES
+from foretree.runtime.model import internals_of
+from foretree.runtime.sampling.rules.verification import RULES
 
 LINES = ["one, é", "two\u2028halves"]
 FORMS = {
@@ -104,10 +105,10 @@ def test_inspect(run, own_bundle, model, monkeypatch):
     status, out, _ = run("inspect", own_bundle, "--verify")
     assert status == 0 and "[picked, 300]" in out and "match their hashes" in out
     caches = [
-        decoder.buffers[name].size for decoder in model._scheduler._loop.decoders.values() for name in decoder.caches
+        tensor.size for runner in internals_of(model).runners.values() for tensor in runner.kv_cache.tensors.values()
     ]
     assert json.loads(run("inspect", own_bundle, "--json")[1])["memory"]["cpu"]["cache"] == sum(caches)
-    monkeypatch.setattr("foretree.runtime.bundle.HASHED_AT_LOAD", 0)
+    monkeypatch.setattr("foretree.runtime.bundle.bundle.HASHED_AT_LOAD", 0)
     path = own_bundle / "cpu" / "target.weights"
     path.write_bytes(path.read_bytes()[::-1])
     assert run("inspect", own_bundle)[0] == 0

@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from foretree.runtime.errors import ForetreeError
-from foretree.runtime.model import Model
+from foretree.runtime.model import Model, internals_of
 from foretree.runtime.text.tokenizer import Tokenizer
 from foretree.train.openings import Openings
 
@@ -54,7 +54,7 @@ class Conversations:
     """Without prompts, the model plays the user too."""
 
     def __init__(self, model: Model, prompts: Prompts | None) -> None:
-        self._model, self._prompts, self._chat = model, prompts, bool(model._manifest.text.chat_template)
+        self._model, self._prompts, self._chat = model, prompts, bool(internals_of(model).manifest.text.chat_template)
         self._answer = max(2, min(ANSWER_TOKENS, model.context // 4))
         self._openings = Openings(() if prompts else _token_texts(model))
 
@@ -73,7 +73,9 @@ class Conversations:
                 yield self._improvised(random.Random(number), held_out=False)
 
     def _ids(self, prompt: Prompt, room: int) -> list[int]:
-        return self._model.tokenize(self._model._tokenizer.as_question(prompt))[room - self._model.context :]
+        return self._model.tokenize(internals_of(self._model).tokenizer.as_question(prompt))[
+            room - self._model.context :
+        ]
 
     def _once(self, prompt: Prompt, temperature: float) -> Conversation:
         yield Turn(self._ids(prompt, self._answer), self._answer, temperature)
@@ -97,6 +99,6 @@ class Conversations:
 
 def _token_texts(model: Model) -> Iterator[str]:
     """Each after another token, since some tokenizers drop a text's first space."""
-    before, decode = model.tokenize("a")[-1:], model._tokenizer.decode
+    before, decode = model.tokenize("a")[-1:], model.detokenize
     skipped = len(decode(before))
-    return (decode([*before, token])[skipped:] for token in range(model._vocabulary))
+    return (decode([*before, token])[skipped:] for token in range(model.info.vocabulary))

@@ -6,10 +6,10 @@ from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
+from foretree.export.checkpoint.source import SourceModel
 from foretree.export.destination import staged
 from foretree.export.progress import bar
-from foretree.export.source import Source
-from foretree.export.writer import Form, write_bundle
+from foretree.export.writer import ExportOptions, write_bundle
 from foretree.models.heads.base import Head, without_layers
 from foretree.runtime.model import MAX_SEQUENCES, load
 from foretree.train.conversations import Conversations, Prompts
@@ -26,10 +26,12 @@ class Corpus(NamedTuple):
     held_out: list[Document]
 
 
-def export_tapped(bundle: Path, target: Source, taps: Sequence[int], form: Form, progress: bool) -> None:
+def export_tapped(
+    bundle: Path, target: SourceModel, taps: Sequence[int], options: ExportOptions, progress: bool
+) -> None:
     target.attach(Head(taps, len(taps) * target.sizes.hidden, without_layers(target.sizes)), target.checkpoint)
     with staged(bundle) as folder:
-        write_bundle(folder, target, None, form, progress)
+        write_bundle(folder, target, None, options, progress)
 
 
 def write_corpus(

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, linear
 
 from foretree.export.progress import bar
+from foretree.runtime.bundle.files import replacing
 from foretree.runtime.errors import ForetreeError
-from foretree.runtime.files import replacing
 from foretree.train.acceptance import measure
 from foretree.train.batches import Batch, pack, shuffled_batches
 from foretree.train.corpus import Corpus

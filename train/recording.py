@@ -3,19 +3,19 @@
 import itertools
 from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor
 
-from foretree.export.seeds import UNFILTERED
+from foretree.export.tuning.prompts import UNFILTERED
+from foretree.runtime.bundle.files import replacing
 from foretree.runtime.drafters.base import Drafter, Guesses
 from foretree.runtime.errors import ForetreeError
-from foretree.runtime.files import replacing
 from foretree.runtime.model import MAX_SEQUENCES, Model
-from foretree.runtime.sequence import Sequence
+from foretree.runtime.request.sequence import Sequence
 from foretree.runtime.tree import Node
 from foretree.train.conversations import Conversation
 
@@ -27,30 +27,33 @@ class Document(NamedTuple):
 
 
 class _Listener(Drafter):
-    """Copies a sequence's states as it ends, before its lane goes to another."""
+    """Copies a sequence's states as it ends, before its cache goes to another."""
 
-    def __init__(self, model: Model) -> None:
-        with model._scheduler.exclusive() as loop:
-            self._lanes = loop.target.lanes
+    def __init__(self) -> None:
         self.heard: dict[int, tuple[Tensor, Tensor]] = {}  # by seed
 
     def guess(self, nodes: list[Node]) -> list[Guesses]:
         return [[] for _ in nodes]
 
     def finish(self, sequence: Sequence) -> None:
-        states = torch.from_numpy(self._lanes[sequence.lane].states[: len(sequence.tokens) - 1])
-        self.heard[sequence.options.seed] = torch.tensor(sequence.tokens), states.bfloat16()
+        if sequence.finish_reason in ("stop", "length"):
+            states = torch.from_numpy(sequence.cache.states[: len(sequence.tokens) - 1])
+            self.heard[sequence.options.seed] = torch.tensor(sequence.tokens), states.bfloat16()
 
 
 def record(model: Model, conversations: Iterator[Conversation], first_seed: int = 0) -> Generator[Document, None, None]:
     """Holds as many conversations at once as share a pass."""
-    listener, seeds = _Listener(model), itertools.count(first_seed)
+    listener, seeds = _Listener(), itertools.count(first_seed)
 
     def hold(conversation: Conversation) -> Generator[Document | None, None, None]:
         turn, start = next(conversation), 0
         while True:
             start = start or turn.counts * len(turn.prompt)
-            options = {"max_tokens": turn.max_tokens, "temperature": turn.temperature, "seed": (seed := next(seeds))}
+            options: dict[str, Any] = {
+                "max_tokens": turn.max_tokens,
+                "temperature": turn.temperature,
+                "seed": (seed := next(seeds)),
+            }
             text = ""
             for chunk in model.stream(turn.prompt, drafter=listener, tree=(), **options, **UNFILTERED):
                 text += chunk.text

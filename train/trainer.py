@@ -14,12 +14,12 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from foretree.export.checkpoint import Checkpoint
+from foretree.export.checkpoint.drafts import FINGERPRINT
+from foretree.export.checkpoint.files import Checkpoint
+from foretree.export.checkpoint.source import SourceModel
+from foretree.export.checkpoint.text import read_text_settings
 from foretree.export.destination import staged
-from foretree.export.drafts import FINGERPRINT
-from foretree.export.source import Source
-from foretree.export.text import read_text_settings
-from foretree.export.writer import Form
+from foretree.export.writer import ExportOptions
 from foretree.runtime.checks import choice, list_of, path_of, real_number, whole_number
 from foretree.runtime.errors import ForetreeError
 from foretree.runtime.model import MAX_THREADS
@@ -71,14 +71,14 @@ def train(
     """
     student_class = STUDENTS[choice("kind", kind, STUDENTS)]
     seconds = 60 * real_number("minutes", minutes, 0, 1e6, open_below=True)
-    form, device = Form.parse(quant, [backend], None), _device(device)
+    options, device = ExportOptions.parse(quant, [backend], None), _device(device)
     threads = None if threads is None else whole_number("threads", threads, 1, MAX_THREADS)
     listed: list[Any] | None = None if prompts is None else list_of("prompts", prompts, "texts or chats")
     try:
         destination = path_of("output", output).resolve()
         _require_replaceable(destination)
         path_of("a model", model)
-        target = Source(Checkpoint(model, progress), CONTEXT)
+        target = SourceModel(Checkpoint(model, progress), CONTEXT)
         text = read_text_settings(target.checkpoint, target.tokenizer)
         tokenizer = Tokenizer(target.tokenizer.to_str(), text, target.sizes.vocabulary)
         split = None if listed is None else split_prompts(listed, tokenizer)
@@ -88,7 +88,7 @@ def train(
         with open_workspace(folder, purpose) as work, _torch_settings(threads):
             if not (folder / CHECKPOINT).exists():
                 if not (bundle := folder / f"bundle-{backend}").exists():
-                    export_tapped(bundle, target, student_class.taps(target.sizes), form, progress)
+                    export_tapped(bundle, target, student_class.taps(target.sizes), options, progress)
                     work.note_time()
                 write_corpus(work, bundle, split, WRITING_SHARE * seconds, threads, progress)
             corpus, parts = read_corpus(work), target.model.parts
@@ -140,7 +140,7 @@ def _require_replaceable(destination: Path) -> None:
             raise ForetreeError(f"{destination} exists and is not just a trained head: choose another destination")
 
 
-def _write_head(destination: Path, student: Student, target: Source, report: dict[str, Any]) -> None:
+def _write_head(destination: Path, student: Student, target: SourceModel, report: dict[str, Any]) -> None:
     with torch.no_grad():
         config, tensors = student.published()
     tensors = {

@@ -7,9 +7,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from foretree.export.destination import locked
+from foretree.runtime.bundle.files import PARTIAL, locked, replacing
 from foretree.runtime.errors import ForetreeError
-from foretree.runtime.files import PARTIAL, replacing
 
 FORMAT = 1
 LEDGER = "progress.json"
@@ -19,7 +18,7 @@ class Workspace:
     def __init__(self, folder: Path, purpose: dict[str, Any]) -> None:
         self.folder, self._purpose = folder, {"format": FORMAT} | purpose
         earlier = 0.0
-        if (folder / LEDGER).exists() or any(path.suffix != PARTIAL for path in folder.iterdir()):
+        if (folder / LEDGER).exists() or not all(map(_is_partial, folder.iterdir())):
             try:
                 ledger = json.loads((folder / LEDGER).read_text("utf-8-sig"))
                 earlier = float(ledger["seconds"])
@@ -40,6 +39,11 @@ class Workspace:
         """After each piece of work that a resumed run will find."""
         with replacing(self.folder / LEDGER) as path:
             path.write_text(json.dumps(self._purpose | {"seconds": self.seconds}), "utf-8")
+
+
+def _is_partial(path: Path) -> bool:
+    """Left by a killed training. Release 0.1 used the suffix."""
+    return path.name.startswith(PARTIAL) or path.suffix == ".partial"
 
 
 @contextmanager

@@ -191,7 +191,7 @@ void attend_all(const Attention& op, const Pool& pool) {
 }
 
 inline void attention(const Attention& op, const Pool& pool) {
-  op.cache.halves ? attend_all<uint16_t>(op, pool) : attend_all<float>(op, pool);
+  op.cache.fp16 ? attend_all<uint16_t>(op, pool) : attend_all<float>(op, pool);
 }
 
 }  // namespace foretree::FORETREE_SET

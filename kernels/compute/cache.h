@@ -52,6 +52,6 @@ void commit_moves(const Commit& op) {
   }
 }
 
-inline void commit(const Commit& op) { op.cache.halves ? commit_moves<uint16_t>(op) : commit_moves<float>(op); }
+inline void commit(const Commit& op) { op.cache.fp16 ? commit_moves<uint16_t>(op) : commit_moves<float>(op); }
 
 }  // namespace foretree::FORETREE_SET

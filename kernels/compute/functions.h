@@ -59,10 +59,11 @@ FORETREE_INLINE Lanes exact_gelu(Lanes x) {
   return fma(abs(x) * splat(-0.5f), series * t * exp(x * x * splat(-0.5f)), max(x, splat(0)));
 }
 
-// cap * tanh(x / cap)
+// cap * tanh(x / cap). A NaN stays one, although exp would hide it.
 FORETREE_INLINE Lanes soft_cap(Lanes x, float cap) {
   const Lanes power = exp(x * splat(2 / cap));
-  return (power - splat(1)) / (power + splat(1)) * splat(cap);
+  const Lanes capped = (power - splat(1)) / (power + splat(1)) * splat(cap);
+  return map([](Floats given, Floats result) { return given == given ? result : given; }, x, capped);
 }
 
 template <int Distance>

@@ -39,7 +39,7 @@ void quantize_row(const InputRow& input, const Matrix& matrix, QuantizedRows to,
     for (int i = 0; i < Count; ++i) x[i] = input.at((group * Count + i) * kLanes);
     hadamard(x);
     FORETREE_UNROLL
-    for (int i = 0; i < Count; ++i) largest = max(abs(x[i]), largest);
+    for (int i = 0; i < Count; ++i) largest = max(largest, abs(x[i]));  // in this order, a NaN reaches the scale
     const float peak = max_of(largest);
     Lanes total = splat(0);
     FORETREE_UNROLL

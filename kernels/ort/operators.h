@@ -186,8 +186,9 @@ struct AttentionOperator {
     op.lengths = indices(lengths, cache[0], capacity, "a length is out of range");
     for (int row = 0; row < op.rows; ++row) {
       const int column = op.slots[row] - op.lengths[op.sequences[row]];
-      require(column >= 0 && column < op.span && op.mask[size_t(row) * op.span + column],
-              "a row must see its own slot");
+      const uint8_t* seen = op.mask + size_t(row) * op.span;
+      require(column >= 0 && column < op.span && seen[column], "a row must see its own slot");
+      require(!std::memchr(seen + column + 1, true, op.span - column - 1), "a row cannot see later slots");
     }
     op.output = call.output<float>(0, {width, op.heads * op.head_size});
     kernels.attention(op, call.pool());

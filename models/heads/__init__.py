@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from foretree.models.base import Dimensions
+from foretree.models.config import Config
 from foretree.models.heads import eagle, eagle3, medusa, mlp
 from foretree.models.heads.base import Head, Shapes
-from foretree.models.settings import Settings
 
 # Configs do not tell the kinds apart, or even from a language model; the tensors' names do.
-KINDS: dict[Callable[[Shapes], bool], Callable[[Settings, Shapes, Dimensions], Head]] = {
+KINDS: dict[Callable[[Shapes], bool], Callable[[Config, Shapes, Dimensions], Head]] = {
     eagle3.recognises: eagle3.Eagle3,
     eagle.recognises: eagle.Eagle,
     medusa.recognises: medusa.Medusa,
@@ -21,9 +21,9 @@ def is_head(shapes: Shapes) -> bool:
     return any(recognises(shapes) for recognises in KINDS)
 
 
-def build_head(config: Mapping[str, Any], shapes: Shapes, target: Dimensions) -> Head:
+def build_head(document: Mapping[str, Any], shapes: Shapes, target: Dimensions) -> Head:
     """With placeholders for weights."""
-    settings = Settings(config)
-    settings.require("speculators_model_type", "eagle3", "eagle", "mlp_speculator")
+    config = Config(document)
+    config.require("speculators_model_type", "eagle3", "eagle", "mlp_speculator")
     build = next(build for recognises, build in KINDS.items() if recognises(shapes))
-    return build(settings, shapes, target).eval().requires_grad_(False)
+    return build(config, shapes, target).eval().requires_grad_(False)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from foretree.models.base import Dimensions, Rows, Stored
 from foretree.models.causal import CausalModel, Pass
-from foretree.models.settings import UnsupportedModelError
+from foretree.models.config import UnsupportedModelError
 
 Shapes = Mapping[str, tuple[int, ...]]  # of a checkpoint's tensors, by name
 MAX_STAGES = 16
@@ -17,6 +17,8 @@ class Head(Stored):
     """As it is, this only passes the tapped states on, side by side."""
 
     kind = ""
+    # The vocabulary map is read apart, and a copy of the target's embedding is dropped.
+    harmless = Stored.harmless + r"|^(d2t|t2d|embed_tokens\.weight)$"
 
     def __init__(self, taps: Sequence[int], state_size: int, dimensions: Dimensions) -> None:
         super().__init__()
@@ -53,7 +55,7 @@ class StagedHead(Head):
 
 
 def without_layers(target: Dimensions) -> Dimensions:
-    return Dimensions(target.vocabulary, target.context, target.hidden, layers=0, heads=1, key_heads=1, head_size=1)
+    return Dimensions(target.vocabulary, target.context, target.hidden, layers=0, heads=1, kv_heads=1, head_dim=1)
 
 
 def require_fit(what: str, expected: int, found: int) -> None:

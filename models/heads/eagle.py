@@ -5,11 +5,11 @@ from torch import Tensor, nn
 
 from foretree.models.base import Dimensions, Projection, Rows
 from foretree.models.causal import FINAL, CausalModel, Pass
+from foretree.models.config import Config, UnsupportedModelError
 from foretree.models.heads.base import LayerHead, Shapes, require_fit
 from foretree.models.heads.layers import own_embedding, read_layers, run_layers
 from foretree.models.operators import embed, linear
-from foretree.models.rope import rope_settings, rope_table
-from foretree.models.settings import Settings, UnsupportedModelError
+from foretree.models.rope import rope_config, rope_table
 from foretree.models.transformer import Layer
 
 
@@ -20,8 +20,8 @@ def recognises(shapes: Shapes) -> bool:
 class Eagle(LayerHead):
     kind = "eagle"
 
-    def __init__(self, settings: Settings, shapes: Shapes, target: Dimensions) -> None:
-        own, traits, sizes = read_layers(settings, shapes, target)
+    def __init__(self, config: Config, shapes: Shapes, target: Dimensions) -> None:
+        own, traits, sizes = read_layers(config, shapes, target)
         require_fit("hidden size", sizes.hidden, target.hidden)
         if norms := [name for name in shapes if "norm" in name and not name.startswith("layers.")]:
             raise UnsupportedModelError(f"this variant of EAGLE, with {norms[0]}, is not supported")
@@ -30,7 +30,7 @@ class Eagle(LayerHead):
         self.fc = Projection(2 * sizes.hidden, sizes.hidden, "fc.bias" in shapes)
         self.layers = nn.ModuleList(Layer(own, sizes, traits, index) for index in range(sizes.layers))
         del self.layers[0].input_layernorm
-        self.rope = nn.Buffer(rope_table(rope_settings(own), sizes.head_size, sizes.context))
+        self.rope = nn.Buffer(rope_table(rope_config(own), sizes.head_dim, sizes.context))
 
     def forward(self, target: CausalModel, rows: Rows, state: Tensor, caches: list[Tensor]) -> Pass:
         parts = target.parts

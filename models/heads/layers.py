@@ -6,20 +6,20 @@ from typing import Any
 from torch import Tensor
 
 from foretree.models.base import Dimensions, Projection, Rows
+from foretree.models.config import Config
 from foretree.models.heads.base import Shapes, require_fit
-from foretree.models.settings import Settings
 from foretree.models.transformer import Traits, read_dimensions
 
 
-def read_layers(settings: Settings, shapes: Shapes, target: Dimensions) -> tuple[Settings, Traits, Dimensions]:
-    own = Settings(settings.get("transformer_layer_config", dict, dict(settings.values)))  # "speculators" nests them
+def read_layers(config: Config, shapes: Shapes, target: Dimensions) -> tuple[Config, Traits, Dimensions]:
+    own = Config(config.get("transformer_layer_config", dict, dict(config.values)))  # "speculators" nests them
     traits = _traits(own, shapes)
     sizes = read_dimensions(own, target.context, traits)
     require_fit("vocabulary", sizes.vocabulary, target.vocabulary)
     return own, traits, sizes
 
 
-def _traits(settings: Settings, shapes: Shapes) -> Traits:
+def _traits(config: Config, shapes: Shapes) -> Traits:
     """Heads for Qwen often call themselves Llamas, so the tensors decide."""
 
     def holds(ending: str) -> bool:
@@ -30,7 +30,7 @@ def _traits(settings: Settings, shapes: Shapes) -> Traits:
         output_bias=holds("o_proj.bias"),
         mlp_bias=holds("down_proj.bias"),
         head_norms=holds("q_norm.weight"),
-        sliding=settings.sliding_layers(lambda _: False),
+        sliding=config.sliding_layers(lambda _: False),
     )
 
 

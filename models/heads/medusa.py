@@ -6,9 +6,9 @@ from torch import Tensor, nn
 
 from foretree.models.base import Dimensions, Projection
 from foretree.models.causal import FINAL, CausalModel
+from foretree.models.config import Config
 from foretree.models.heads.base import MAX_STAGES, Shapes, StagedHead, matrix_shape, require_fit, without_layers
 from foretree.models.operators import linear
-from foretree.models.settings import Settings
 
 PREFIX = "medusa_head."  # in checkpoints that also hold the target
 
@@ -20,7 +20,7 @@ def recognises(shapes: Shapes) -> bool:
 class Medusa(StagedHead):
     kind = "medusa"
 
-    def __init__(self, settings: Settings, shapes: Shapes, target: Dimensions) -> None:
+    def __init__(self, config: Config, shapes: Shapes, target: Dimensions) -> None:
         super().__init__([FINAL], target.hidden, without_layers(target))
         shapes = {name.removeprefix(PREFIX): shape for name, shape in shapes.items()}
         # Published configs understate both counts.

@@ -6,9 +6,9 @@ from torch import Tensor, nn
 
 from foretree.models.base import Dimensions, Norm, Projection
 from foretree.models.causal import FINAL, CausalModel
+from foretree.models.config import Config
 from foretree.models.heads.base import MAX_STAGES, Shapes, StagedHead, matrix_shape, require_fit, without_layers
 from foretree.models.operators import embed, linear, normalise
-from foretree.models.settings import Settings
 
 PREFIX = "speculator."
 EPSILON = 1e-6
@@ -28,16 +28,16 @@ class MlpSpeculator(StagedHead):
     kind = "mlp"
     recurrent = True
 
-    def __init__(self, settings: Settings, shapes: Shapes, target: Dimensions) -> None:
+    def __init__(self, config: Config, shapes: Shapes, target: Dimensions) -> None:
         super().__init__([FINAL], target.hidden, without_layers(target))
         shapes = {name.removeprefix(PREFIX): shape for name, shape in shapes.items()}
         inner, hidden = matrix_shape(shapes, "proj.0.weight")
         require_fit("hidden size", hidden, target.hidden)
-        require_fit("vocabulary", settings.size("vocab_size"), target.vocabulary)
-        self.stages, self.inner = settings.size("n_predict", most=MAX_STAGES), inner
-        self.tied = settings.get("tie_weights", bool, False)
+        require_fit("vocabulary", config.size("vocab_size"), target.vocabulary)
+        self.stages, self.inner = config.size("n_predict", most=MAX_STAGES), inner
+        self.tied = config.get("tie_weights", bool, False)
         count = 1 if self.tied else self.stages
-        self.ln0 = Norm(hidden, EPSILON, offset=0.5**0.5) if settings.get("scale_input", bool, False) else None
+        self.ln0 = Norm(hidden, EPSILON, offset=0.5**0.5) if config.get("scale_input", bool, False) else None
         self.emb = nn.ModuleList(Projection(inner, target.vocabulary) for _ in range(count))
         self.proj = nn.ModuleList(
             Projection(inner if at else hidden, inner) for at in range(min(count + 1, self.stages))

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from foretree.runtime.archives import Arrays
-from foretree.runtime.sequence import Sequence
+from foretree.runtime.bundle.archives import Arrays
+from foretree.runtime.request.sequence import Sequence
 from foretree.runtime.tree import Node
 
 Guesses = list[tuple[int, float]]
@@ -46,7 +46,7 @@ class Drafter(ABC):
         """After a round that it took part in: the whole tree, and the tokens that followed its root."""
 
     def finish(self, sequence: Sequence) -> None:  # noqa: B027
-        """After a request's last token."""
+        """When a request that it ran for has ended, in any way."""
 
     def step_seconds(self, nodes: list[Node]) -> float | None:
         """What `guess` would cost. With None, the policy times its calls."""
@@ -57,7 +57,7 @@ class Drafter(ABC):
         return 0.0
 
     def catch_up(self, sequence: Sequence) -> None:
-        """Works off some of the lag."""
+        """Works off some of the lag. The sequence waits until that is 0, so it must keep falling."""
         raise NotImplementedError("a drafter that reports a lag must implement catch_up")
 
     def reset(self) -> None:  # noqa: B027

@@ -9,9 +9,11 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from foretree.runtime.bundle import Bundle
-from foretree.runtime.errors import ForetreeError
-from foretree.runtime.manifest import LOWERINGS, UPDATED, Tensor
+from foretree.runtime.bundle.bundle import Bundle
+from foretree.runtime.bundle.constants import UPDATED
+from foretree.runtime.bundle.manifest import LOWERINGS, Tensor
+from foretree.runtime.errors import EngineError
+from foretree.runtime.interrupts import is_interrupt
 
 
 class Rates(NamedTuple):
@@ -24,7 +26,7 @@ class Rates(NamedTuple):
 
 
 class Buffer(ABC):
-    """Zeroed memory at a fixed address, usable once its engine has started. A narrower width uses its leading rows."""
+    """Zeroed memory at a fixed address, usable once its engine has started. A smaller bucket uses its leading rows."""
 
     host: NDArray[Any]  # where the host writes inputs and reads outputs; only for a `shared` buffer
     address: int  # for the graphs
@@ -32,7 +34,7 @@ class Buffer(ABC):
 
     def __init__(self, shape: list[int], dtype: str, shared: bool) -> None:
         self.shape, self.dtype, self.shared = shape, dtype, shared
-        self.host_dtype = np.dtype("uint16" if dtype == "bfloat16" else dtype)
+        self.host_dtype = host_dtype(dtype)
         self.size = math.prod(shape) * self.host_dtype.itemsize
 
     @abstractmethod
@@ -48,6 +50,16 @@ class Buffer(ABC):
     @abstractmethod
     def write(self, offset: int, data: NDArray[np.uint8]) -> None: ...
 
+    @abstractmethod
+    def zero(self) -> None: ...
+
+    @abstractmethod
+    def is_finite(self, row: int, column: int) -> bool:
+        """Whether a row of logits can be chosen from. Where reading it all would be slow, this column stands for it."""
+
+
+Buffers = Mapping[str, Buffer]
+
 
 class Port(NamedTuple):
     buffer: Buffer
@@ -56,7 +68,7 @@ class Port(NamedTuple):
 
 @dataclass(eq=False)
 class Binding:
-    """A graph, frozen at one size of each axis. Call it to run it."""
+    """A graph, bound at one size of each axis. Call it to run it."""
 
     graph: str
     sizes: Mapping[str, int]
@@ -69,7 +81,9 @@ class Binding:
         try:
             self.run()
         except Exception as error:  # the libraries' exceptions share no base class
-            raise ForetreeError(f"the graph {self.graph} failed to run: {error}") from error
+            if is_interrupt(error):
+                raise
+            raise EngineError(f"the graph {self.graph} failed to run: {error}") from error
 
 
 class Engine(ABC):
@@ -77,6 +91,7 @@ class Engine(ABC):
 
     name: ClassVar[str]
     rates: ClassVar[Rates]
+    instruction_set: str | None = None  # of our kernels
 
     def __init__(self, bundle: Bundle) -> None:
         self.bundle = bundle
@@ -88,7 +103,7 @@ class Engine(ABC):
     @abstractmethod
     def allocate(self, shape: list[int], dtype: str, shared: bool) -> Buffer: ...
 
-    def bind(self, graph: str, sizes: Mapping[str, int], buffers: Mapping[str, Buffer]) -> Binding:
+    def bind(self, graph: str, sizes: Mapping[str, int], buffers: Buffers) -> Binding:
         def port(name: str, tensor: Tensor) -> Port:
             buffer, shape = buffers[buffer_name(name)], shape_of(tensor, sizes)
             if buffer.dtype != tensor.dtype or math.prod(shape) > math.prod(buffer.shape):
@@ -112,6 +127,10 @@ class Engine(ABC):
         self.bindings.clear()
 
 
+def host_dtype(dtype: str) -> np.dtype[Any]:
+    return np.dtype("uint16" if dtype == "bfloat16" else dtype)
+
+
 def shape_of(tensor: Tensor, sizes: Mapping[str, int]) -> list[int]:
     return [sizes[axis] if isinstance(axis, str) else axis for axis in tensor.shape]
 
@@ -121,12 +140,12 @@ def buffer_name(port: str) -> str:
 
 
 def allocate_for(
-    engine: Engine, graph: str, sizes: Mapping[str, int], given: Mapping[str, Buffer] | None = None
+    engine: Engine, graph: str, sizes: Mapping[str, int], given: Buffers | None = None
 ) -> dict[str, Buffer]:
     """A buffer for each input and output of a graph, beyond those given."""
     buffers = dict(given or {})
     for port, tensor in (engine.graphs[graph].inputs | engine.graphs[graph].outputs).items():
         if (name := buffer_name(port)) not in buffers:
-            stays_on_device = name == "logits" or name.startswith("cache.")
+            stays_on_device = name == "logits" or name in engine.graphs[graph].caches
             buffers[name] = engine.allocate(shape_of(tensor, sizes), tensor.dtype, not stays_on_device)
     return buffers

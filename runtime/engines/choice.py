@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
-from foretree.runtime.bundle import Bundle
+from foretree.runtime.bundle.bundle import Bundle
+from foretree.runtime.bundle.manifest import LOWERINGS, Manifest, cuda_lacks
 from foretree.runtime.engines.base import Engine
 from foretree.runtime.engines.cpu import CpuEngine
-from foretree.runtime.engines.cuda import CudaEngine
+from foretree.runtime.engines.gpu.cuda import CudaEngine
+from foretree.runtime.engines.gpu.tensorrt import TensorRtEngine
 from foretree.runtime.engines.stock import StockEngine
-from foretree.runtime.engines.tensorrt import TensorRtEngine
 from foretree.runtime.errors import ForetreeError
-from foretree.runtime.manifest import LOWERINGS, Manifest, cuda_lacks
 
 # Best first.
 ENGINES: dict[str, Callable[[Bundle, int], Engine]] = {

@@ -2,8 +2,13 @@
 
 import math
 import os
+from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+
+CGROUPS = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
+QUOTA_FILES = (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"])  # of cgroup v2 and v1
 
 
 def default_threads() -> int:
@@ -14,7 +19,26 @@ def default_threads() -> int:
         cores = len(
             {Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text() for cpu in cpus}
         )
-    with suppress(OSError, ValueError):  # a container's share, where there is one
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores, math.ceil(quota / period))
-    return max(1, cores)
+    return max(1, min([cores, *_quotas()]))
+
+
+def _quotas() -> Iterator[int]:
+    """In cores: those of the process's control group, and of the groups above it."""
+    for folder in _cgroup_folders():
+        for names in QUOTA_FILES:
+            with suppress(OSError, ValueError):  # v2 writes "max" for no limit, and v1 writes -1
+                quota, period = (int(word) for name in names for word in (folder / name).read_text().split())
+                if quota > 0:
+                    yield math.ceil(quota / period)
+
+
+def _cgroup_folders() -> Iterator[Path]:
+    """A container has its own group at the top of the mount, whatever the path says."""
+    yield from (CGROUPS, CGROUPS / "cpu")
+    with suppress(OSError, ValueError):
+        for line in OWN_CGROUPS.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or "cpu" in controllers.split(","):
+                group = PurePosixPath(path.lstrip("/"))
+                for mount in {controllers, controllers and "cpu"}:
+                    yield from (CGROUPS / mount / folder for folder in (group, *group.parents))

@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foretree import kernels
-from foretree.runtime.bundle import Bundle
+from foretree.runtime.bundle.bundle import Bundle
+from foretree.runtime.bundle.manifest import Graph, Weights
 from foretree.runtime.engines.base import Rates
 from foretree.runtime.engines.memory import read_file
 from foretree.runtime.engines.ort import onnxruntime, session_options
 from foretree.runtime.engines.stock import StockEngine
 from foretree.runtime.errors import ForetreeError
-from foretree.runtime.manifest import Graph, Weights
 
 
 def instruction_set() -> str:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from foretree.runtime.engines.base import Binding
+from foretree.runtime.errors import ForetreeError
 
 # It starts its uploader on import, so the call below would be too late on its own.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -14,9 +15,17 @@ import onnxruntime
 
 onnxruntime.disable_telemetry_events()
 
-__all__ = ["bound_run", "onnxruntime", "session_options"]
+__all__ = ["bound_run", "onnxruntime", "require_version", "session_options"]
 
 ELEMENT_TYPES = {"float32": 1, "uint8": 2, "int8": 3, "int32": 6, "int64": 7, "bool": 9, "float16": 10, "bfloat16": 16}
+
+
+def require_version(oldest: tuple[int, int], package: str) -> None:
+    if tuple(map(int, onnxruntime.__version__.split(".")[:2])) < oldest:
+        raise ForetreeError(
+            f"it needs ONNX Runtime {oldest[0]}.{oldest[1]} or later, not {onnxruntime.__version__}: "
+            f"pip install -U {package}"
+        )
 
 
 def session_options(threads: int) -> Any:

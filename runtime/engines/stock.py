@@ -1,16 +1,17 @@
 """The back end "onnx": the portable graphs on the CPU, with ONNX Runtime's own operators."""
 
+import math
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from foretree.runtime.bundle import Bundle
+from foretree.runtime.bundle.bundle import Bundle
+from foretree.runtime.bundle.manifest import Graph
 from foretree.runtime.engines.base import Buffer, Engine, Rates
 from foretree.runtime.engines.memory import zeroed_bytes
-from foretree.runtime.engines.ort import bound_run, onnxruntime, session_options
+from foretree.runtime.engines.ort import bound_run, onnxruntime, require_version, session_options
 from foretree.runtime.errors import ForetreeError
-from foretree.runtime.manifest import Graph
 
 
 class HostBuffer(Buffer):
@@ -34,6 +35,12 @@ class HostBuffer(Buffer):
     def write(self, offset: int, data: NDArray[np.uint8]) -> None:
         self._bytes[offset : offset + len(data)] = data
 
+    def zero(self) -> None:
+        self._bytes[:] = 0
+
+    def is_finite(self, row: int, column: int) -> bool:
+        return math.isfinite(self.host[row].max())
+
 
 class StockEngine(Engine):
     name = "onnx"
@@ -41,6 +48,8 @@ class StockEngine(Engine):
 
     def __init__(self, bundle: Bundle, threads: int) -> None:
         super().__init__(bundle)
+        if self.portable:
+            require_version((1, 25), "onnxruntime")
         if self.lowering.precision == "bf16":
             raise ForetreeError("ONNX Runtime cannot compute in bf16 on a CPU: export with --precision fp16 or fp32")
         self._threads = threads

@@ -1,1 +1,1 @@
-"""What to draft and what to verify: the planner, and what it learns about each drafter."""
+"""The speculation policy: which drafters run, and which of their guesses get a row in the target's pass."""

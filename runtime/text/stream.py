@@ -1,9 +1,12 @@
-"""Turns tokens into text as they come, never splitting a character or leaking part of a stop string."""
+"""Incremental detokenization: never splits a character, and never leaks part of a stop string."""
 
-from collections.abc import Callable, Collection, Sequence
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
-LEAD_TOKENS = 4
+CHARACTER_TOKENS = 4  # that one character can span
+MAX_WAITING = 32  # tokens that end in no whole character
+SURROGATES = re.compile("[\ud800-\udfff]")
 
 
 class TextStream:
@@ -12,31 +15,42 @@ class TextStream:
     def __init__(
         self,
         decode: Callable[[list[int]], str],
+        spell: Callable[[int], bytes],
         silent: Callable[[int], bool],
         lead: Sequence[int],
         stops: Collection[str],
+        special: Mapping[str, int],
     ) -> None:
-        self._decode = decode
-        self._silent = silent
-        self._stops = stops
-        self._window = [token for token in lead[-LEAD_TOKENS:] if not silent(token)]
+        """`special` holds the special tokens that the stop strings name, by their text."""
+        self._decode, self._spell, self._silent = decode, spell, silent
+        # Such a token goes into the pending text as two surrogates, which no decoded text holds.
+        self._marks = {token: chr(0xD800 + (token >> 10)) + chr(0xDC00 + (token & 1023)) for token in special.values()}
+        self._stops = [stop for stop in stops if not SURROGATES.search(stop)]
+        if special:
+            named = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))))
+            self._stops += [named.sub(lambda found: self._marks[special[found[0]]], stop) for stop in self._stops]
+        self._window = [token for token in lead[-CHARACTER_TOKENS:] if not silent(token)]
         while self._window and INCOMPLETE in decode(self._window):
             del self._window[0]
         self._settled = len(self._window)  # tokens of the window whose text is known
+        self._known = decode(self._window)  # the start of the window's text, which is accounted for
         self._pending = ""  # decoded, and not yet taken
         self._ended = False
 
     def add(self, token: int) -> bool:
         """Returns whether a stop string has appeared."""
-        if self._silent(token):
-            return False
-        self._window.append(token)
-        if (text := self._new_text()).endswith(INCOMPLETE):
-            return self._cut_at_stop(self._pending + text.rstrip(INCOMPLETE))
-        if text:
-            del self._window[: self._settled]
-            self._settled = len(self._window)
-            self._pending += text
+        if token in self._marks:
+            self._settle(self._new_text())
+            self._pending += self._marks[token]
+        elif not self._silent(token):
+            self._window.append(token)
+            text = self._new_text()
+            if text.endswith(INCOMPLETE) and not self._is_whole():
+                if len(self._window) - self._settled <= MAX_WAITING:
+                    return self._cut_at_stop(self._pending + text.rstrip(INCOMPLETE))
+                self._shorten(text)
+            else:
+                self._settle(text)
         return self._cut_at_stop(self._pending)
 
     def finish(self) -> bool:
@@ -51,13 +65,30 @@ class TextStream:
         """The text so far, less any ending that may turn out to begin a stop string."""
         pending = self._pending
         held = 0 if self._ended else max((_overlap(pending, stop) for stop in self._stops), default=0)
-        self._pending = pending[len(pending) - held :]
-        return pending[: len(pending) - held]
+        text, self._pending = pending[: len(pending) - held], pending[len(pending) - held :]
+        return SURROGATES.sub("", text) if self._marks else text
 
     def _new_text(self) -> str:
-        known, text = self._decode(self._window[: self._settled]), self._decode(self._window)
+        text = self._decode(self._window)
         # With byte fallback, one bad byte spoils the whole run of bytes, even those already shown.
-        return text[len(known) :] if text.startswith(known) else self._decode(self._window[self._settled :])
+        return text[len(self._known) :] if text.startswith(self._known) else self._decode(self._window[self._settled :])
+
+    def _is_whole(self) -> bool:
+        """Whether the replacement character is one that the model wrote."""
+        spelled = b"".join(map(self._spell, self._window[self._settled :]))
+        return spelled.decode(errors="replace").encode() == spelled
+
+    def _settle(self, text: str) -> None:
+        if text:
+            del self._window[: self._settled]
+            self._settled, self._known = len(self._window), self._decode(self._window)
+            self._pending += text
+
+    def _shorten(self, text: str) -> None:
+        """Only the last character can still change. The first tokens stay too, since they may spoil a run of bytes."""
+        self._pending += text[:-1]
+        self._window = self._window[self._settled :][:CHARACTER_TOKENS] + self._window[-CHARACTER_TOKENS:]
+        self._settled, self._known = 0, self._decode(self._window)[:-1]
 
     def _cut_at_stop(self, text: str) -> bool:
         if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
@@ -66,4 +97,8 @@ class TextStream:
 
 
 def _overlap(text: str, stop: str) -> int:
-    return next((size for size in range(min(len(stop) - 1, len(text)), 0, -1) if text.endswith(stop[:size])), 0)
+    """The length of the longest ending of the text that begins the stop string."""
+    at = max(0, len(text) - len(stop) + 1)
+    while (at := text.find(stop[0], at)) >= 0 and not stop.startswith(text[at:]):
+        at += 1
+    return len(text) - at if at >= 0 else 0

@@ -1,6 +1,5 @@
-"""Turns each kind of prompt into token ids."""
+"""Tokenization: turns text, chat messages or ids into a prompt's token ids."""
 
-import functools
 import re
 import secrets
 from collections.abc import Collection, Mapping, Sequence
@@ -8,9 +7,9 @@ from typing import Any
 
 import tokenizers
 
-from foretree.runtime.checks import list_of, token_ids
-from foretree.runtime.errors import ForetreeError, brief
-from foretree.runtime.manifest import Text
+from foretree.runtime.bundle.manifest import Text
+from foretree.runtime.checks import choice, list_of, token_ids
+from foretree.runtime.errors import ContextLengthError, ForetreeError, brief
 from foretree.runtime.text.spelling import Speller
 from foretree.runtime.text.stream import TextStream
 from foretree.runtime.text.template import render_chat
@@ -19,6 +18,8 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 MAX_NESTING = 64
 MAX_CHARACTERS = 16 << 20
+PIECE = 16384  # characters that take a few milliseconds to tokenize
+TOKENS_PER_CUT = 128  # more than cutting a text can add to its count, even through a long special token
 
 
 class Tokenizer:
@@ -29,21 +30,27 @@ class Tokenizer:
         self._vocabulary = vocabulary
         added = self._tokenizer.get_added_tokens_decoder()
         self._special = {index: token for index, token in added.items() if token.special}
-        longest_first = sorted((token.content for token in self._special.values()), key=len, reverse=True)
+        self._special_ids = {token.content: index for index, token in self._special.items()}
+        longest_first = sorted(self._special_ids, key=len, reverse=True)
         self._special_text = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         self._nonce = secrets.token_hex(16)
+        self._literal: tuple[tokenizers.Tokenizer, dict[int | None, int]] | None = None  # made on first use
 
-    def encode(self, prompt: object, tools: object = None, template_arguments: object = None) -> tuple[list[int], bool]:
-        """The ids, and whether the prompt is a chat."""
+    def encode(
+        self, prompt: object, tools: object = None, template_arguments: object = None, context: int | None = None
+    ) -> tuple[list[int], bool]:
+        """The ids, and whether the prompt is a chat. With a `context`, one that is empty or too long is refused."""
         chat = False
         if isinstance(prompt, str):
-            ids = self._encode_text(self._tokenizer, prompt, add_special_tokens=True) if prompt else []
+            ids = _encode_text(self._tokenizer, prompt, True, context) if prompt else []
         else:
             items = list_of("prompt", prompt, "chat messages or token ids, or else text")
             if chat := bool(items) and isinstance(items[0], Mapping):
-                ids = self._encode_chat(_chat_variables(items, tools, template_arguments))
+                ids = self._encode_chat(_chat_variables(items, tools, template_arguments), context)
             else:
+                require_fit(len(items), context)  # before each is checked
                 ids = token_ids("the prompt", items, self._vocabulary)
+        require_fit(len(ids), context)
         if not chat and (tools or template_arguments):
             raise ForetreeError("tools and chat_template_kwargs go with chat messages, not with text or token ids")
         if ids and max(ids) >= self._vocabulary:
@@ -62,30 +69,42 @@ class Tokenizer:
         """The tokenizer as JSON, the count of its ids, and the model's."""
         return self._tokenizer.to_str(), max(self._tokenizer.get_vocab().values()) + 1, self._vocabulary
 
-    def decode(self, tokens: list[int]) -> str:
-        """With the special tokens."""
-        return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
+    def decode(self, tokens: list[int], skip_special_tokens: bool = False) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=skip_special_tokens))
 
     def stream(self, lead: Sequence[int], stops: Collection[str]) -> TextStream:
         """A stream of the text that continues the tokens `lead`."""
-        return TextStream(self._tokenizer.decode, self._is_silent, lead, stops)
+        named = {text: self._special_ids[text] for stop in stops for text in self._special_text.findall(stop)}
+        return TextStream(self._tokenizer.decode, self.spelling, self._is_silent, lead, stops, named)
 
     def _is_silent(self, token: int) -> bool:
         return token in self._special or self._tokenizer.id_to_token(token) is None
 
-    def _encode_chat(self, given: dict[str, Any]) -> list[int]:
+    def _template_for(self, given: dict[str, Any]) -> str:
+        """As transformers chooses among named templates."""
+        settings = self._settings
+        named = settings.named_templates | ({"default": settings.chat_template} if settings.chat_template else {})
+        if settings.named_templates and (wanted := given.get("chat_template")) is not None:
+            return named[choice("chat_template", wanted, named)]
+        if given.get("tools") is not None and "tool_use" in named:
+            return named["tool_use"]
+        if settings.chat_template is not None:
+            return settings.chat_template
+        if named:
+            raise ForetreeError(f"this model has no default chat template: set chat_template to one of {list(named)}")
+        raise ForetreeError("this model has no chat template: pass the prompt as text")
+
+    def _encode_chat(self, given: dict[str, Any], context: int | None) -> list[int]:
         """Special-token text in a message stays text: it is hidden while the template adds the real special tokens."""
-        if self._settings.chat_template is None:
-            raise ForetreeError("this model has no chat template: pass the prompt as text")
         hidden: list[str] = []
         variables = {**self._settings.special_tokens, **self._hide_special_text(given, hidden, 0)}
-        text = render_chat(self._settings.chat_template, variables)
+        text = render_chat(self._template_for(given), variables)
         if not hidden:
-            return self._encode_text(self._tokenizer, text, add_special_tokens=False)
-        literal, real_ids = self._literal_tokenizer
-        text = self._special_text.sub(lambda found: self._alias(self._tokenizer.token_to_id(found[0])), text)
+            return _encode_text(self._tokenizer, text, False, context)
+        literal, real_ids = self._literal = self._literal or self._literal_tokenizer()
+        text = self._special_text.sub(lambda found: self._alias(self._special_ids[found[0]]), text)
         text = re.sub(rf"{self._nonce}h(\d+)h", lambda found: hidden[int(found[1])], text)
-        return [real_ids.get(token, token) for token in self._encode_text(literal, text, add_special_tokens=False)]
+        return [real_ids.get(token, token) for token in _encode_text(literal, text, False, context)]
 
     def _hide_special_text(self, value: Any, hidden: list[str], depth: int) -> Any:
         def hide(found: re.Match[str]) -> str:
@@ -106,7 +125,6 @@ class Tokenizer:
     def _alias(self, token: int | None) -> str:
         return f"<{self._nonce}s{token}>"
 
-    @functools.cached_property
     def _literal_tokenizer(self) -> tuple[tokenizers.Tokenizer, dict[int | None, int]]:
         """One that knows special tokens only by unguessable aliases; and each alias's real id."""
         literal = tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
@@ -121,15 +139,38 @@ class Tokenizer:
         )
         return literal, {literal.token_to_id(self._alias(index)): index for index in self._special}
 
-    @staticmethod
-    def _encode_text(tokenizer: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
-        if len(text) > MAX_CHARACTERS:
-            raise ForetreeError(f"the prompt has {len(text)} characters, more than the limit of {MAX_CHARACTERS}")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ForetreeError(f"the prompt is not valid Unicode, at character {error.start}") from error
+
+def require_fit(count: int, context: int | None) -> None:
+    if context is not None and not count:
+        raise ForetreeError("the prompt is empty")
+    if context is not None and count > context:
+        raise ContextLengthError(f"the prompt has {count} tokens, more than the context of {context}")
+
+
+def _encode_text(
+    tokenizer: tokenizers.Tokenizer, text: str, add_special_tokens: bool, context: int | None
+) -> list[int]:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ForetreeError(f"the prompt is not valid Unicode, at character {error.start}") from error
+    if len(text) <= PIECE:
         return list(tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+    if context is not None:
+        _refuse_if_far_too_long(tokenizer, text, context)
+    if len(text) > MAX_CHARACTERS:
+        raise ForetreeError(f"the prompt has {len(text)} characters, more than the limit of {MAX_CHARACTERS}")
+    # Only the batch form lets other threads run meanwhile.
+    return list(tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+
+def _refuse_if_far_too_long(tokenizer: tokenizers.Tokenizer, text: str, context: int) -> None:
+    """Counts a piece at a time, so that the work is bounded by the context and not by the text."""
+    least = 0
+    for start in range(0, min(len(text), MAX_CHARACTERS), PIECE):
+        least += len(tokenizer.encode(text[start : start + PIECE], add_special_tokens=False)) - TOKENS_PER_CUT
+        if least > context and start + PIECE < len(text):
+            raise ContextLengthError(f"the prompt has over {least} tokens, more than the context of {context}")
 
 
 def _chat_variables(messages: list[object], tools: object, arguments: object) -> dict[str, Any]:

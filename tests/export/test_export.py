@@ -13,9 +13,9 @@ import torch
 import foretree
 from foretree import ForetreeError
 from foretree.export import export
-from foretree.export.quantize import quantize
+from foretree.export.quantize.rounding import quantize
 from foretree.kernels.layout import DOMAIN
-from foretree.runtime.manifest import read_manifest
+from foretree.runtime.bundle.manifest import read_manifest
 from support import CONTEXT, PROMPT, edit_json, save, tiny_model
 
 
@@ -103,7 +103,7 @@ def test_a_failed_export_keeps_the_old_bundle(tmp_path, checkpoint, own_bundle, 
         raise failure
 
     before = {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
-    monkeypatch.setattr("foretree.runtime.manifest.File.of", fail)
+    monkeypatch.setattr("foretree.runtime.bundle.manifest.File.of", fail)
     with pytest.raises((KeyboardInterrupt, ForetreeError)):
         export(checkpoint, own_bundle, progress=False)
     assert {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")} == before

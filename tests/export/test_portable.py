@@ -7,8 +7,8 @@ import torch
 
 import foretree
 from foretree.export import export
+from foretree.runtime.bundle.manifest import read_manifest
 from foretree.runtime.engines.ort import onnxruntime
-from foretree.runtime.manifest import read_manifest
 from support import MARGINS, assert_same_until_a_tie, logits_of, on_portable_backends, random_tokens, save, tiny_model
 
 FORMS = [("int4", "fp16"), ("int8", "fp16"), ("none", "fp16"), ("none", "fp32"), ("none", "bf16"), ("int4", "bf16")]
@@ -19,10 +19,10 @@ def test_every_file_is_standard_onnx_over_one_copy_of_the_weights(bundles, quant
     bundle = bundles(quant, "onnx", precision)
     manifest = read_manifest(bundle)
     graphs = manifest.lowerings["portable"].graphs
-    assert list(graphs["target"].frozen) == list(graphs["draft"].frozen) == manifest.widths
+    assert list(graphs["target"].static_copies) == list(graphs["draft"].static_copies) == manifest.buckets
     assert sorted(path.name for path in bundle.rglob("*.weights")) == ["draft.weights", "target.weights"]
     for graph in graphs.values():
-        for name in graph.file, *graph.frozen.values():
+        for name in graph.file, *graph.static_copies.values():
             onnx.checker.check_model(bundle / name, full_check=True)
             model = onnx.load(bundle / name, load_external_data=False)
             assert [(opset.domain, opset.version) for opset in model.opset_import] == [("", 24)]
@@ -30,7 +30,7 @@ def test_every_file_is_standard_onnx_over_one_copy_of_the_weights(bundles, quant
             assert all(axis.dim_value for axis in axes) == (name != graph.file)
 
 
-def test_a_frozen_file_runs_as_the_docs_say_with_nothing_of_ours(bundles, reference):
+def test_a_static_copy_runs_as_the_docs_say_with_nothing_of_ours(bundles, reference):
     session = onnxruntime.InferenceSession(bundles("none", "onnx", "fp32") / "portable" / "target.4.onnx")
     feeds = {port.name: np.zeros(port.shape, np.float32) for port in session.get_inputs()}
     mask, rows = np.zeros(feeds["mask"].shape, bool), np.arange(4, dtype=np.int32)

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import foretree
-from foretree.runtime.engines.plans import PlanBuilder
+from foretree.runtime.engines.gpu.plans import PlanBuilder
 from foretree.runtime.engines.stock import StockEngine
+from foretree.runtime.model import internals_of
 from support import FAMILIES
 
 trt = pytest.importorskip("tensorrt_rtx")
@@ -17,11 +18,11 @@ def build_plans(bundle, monkeypatch, **loading):
         StockEngine, "__init__", lambda self, bundle, threads: super(StockEngine, self).__init__(bundle)
     )
     monkeypatch.setattr(StockEngine, "start", lambda self: None)
-    monkeypatch.setattr("foretree.runtime.decoder.Decoder.run", lambda self, rows: None)
+    monkeypatch.setattr("foretree.runtime.engines.base.Binding.__call__", lambda self: None)
     builder, plans = PlanBuilder(trt, "SM89"), {}
     with foretree.load(bundle, backend="onnx", **loading) as model:
-        for name, graph in model._engine.graphs.items():
-            bindings = [binding for binding in model._engine.bindings if binding.graph == name]
+        for name, graph in internals_of(model).engine.graphs.items():
+            bindings = [binding for binding in internals_of(model).engine.bindings if binding.graph == name]
             plan = builder.build(bundle / graph.file, bindings)
             if graph.weights:
                 plans[name] = plan, (bundle / graph.weights.file).stat().st_size
@@ -64,7 +65,7 @@ def real_plan(smollm_portable):
 
 
 @pytest.mark.download
-def test_all_widths_of_a_real_model_share_its_weights(real_plan):
+def test_all_buckets_of_a_real_model_share_its_weights(real_plan):
     plan, weights = real_plan
     pages = np.frombuffer(plan, np.uint8)[: plan.nbytes // 4096 * 4096].reshape(-1, 4096)
     not_source_code = sum(page.max() >= 128 or not page.all() for page in pages) * 4096

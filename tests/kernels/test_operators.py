@@ -5,8 +5,8 @@ import onnx
 import pytest
 from onnx import helper
 
+from definitions import define
 from foretree import kernels
-from foretree.export.definitions import define
 from foretree.kernels import layout
 from foretree.runtime.engines.cpu import kernel_session_options
 from foretree.runtime.engines.ort import onnxruntime
@@ -136,7 +136,7 @@ def test_embed(check, bits, size):
     check("Embed", {"tokens": ints(0, 69, 17, 32, -5)} | table | {"live": ints(4)}, columns=size)
 
 
-def attention_inputs(random, dtype, heads, key_heads, size, counts, lengths, pairs=None):
+def attention_inputs(random, dtype, heads, kv_heads, size, counts, lengths, pairs=None):
     rows, span = sum(counts), 48
     mask, positions, slots, sequences = np.zeros((rows + 1, span), np.bool_), [], [], []
     for sequence, (count, length) in enumerate(zip(counts, lengths, strict=True)):
@@ -148,9 +148,9 @@ def attention_inputs(random, dtype, heads, key_heads, size, counts, lengths, pai
             positions.append(length + mask[first + column].sum() - 1)
             slots.append(length + column)
             sequences.append(sequence)
-    cache = normal(random, len(counts), 4, *layout.cache_shape(key_heads, size)[2:]).astype(dtype)
+    cache = normal(random, len(counts), 4, *layout.cache_shape(kv_heads, size)[2:]).astype(dtype)
     return {
-        "qkv": normal(random, rows + 1, (heads + 2 * key_heads) * size),
+        "qkv": normal(random, rows + 1, (heads + 2 * kv_heads) * size),
         "cache": cache,
         "rope": normal(random, 128, 2, pairs or size // 2),
         "positions": ints(*positions, -1),
@@ -168,11 +168,11 @@ USUAL = {"epsilon": 0.0, "cap": 0.0, "window": 0}
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
 @pytest.mark.parametrize(
-    ("heads", "key_heads", "size", "pairs"), [(2, 2, 8, 4), (9, 3, 64, 32), (16, 16, 32, 16), (4, 1, 80, 20)]
+    ("heads", "kv_heads", "size", "pairs"), [(2, 2, 8, 4), (9, 3, 64, 32), (16, 16, 32, 16), (4, 1, 80, 20)]
 )
 @pytest.mark.parametrize(("counts", "lengths"), [([1], [0]), ([1], [127]), ([9], [30]), ([40, 0, 3], [64, 5, 17])])
-def test_attention(check, dtype, heads, key_heads, size, pairs, counts, lengths):
-    inputs = attention_inputs(np.random.default_rng(size), dtype, heads, key_heads, size, counts, lengths, pairs)
+def test_attention(check, dtype, heads, kv_heads, size, pairs, counts, lengths):
+    inputs = attention_inputs(np.random.default_rng(size), dtype, heads, kv_heads, size, counts, lengths, pairs)
     check("Attention", inputs, heads=heads, head_size=size, scale=size**-0.5, **USUAL)
 
 
@@ -236,6 +236,7 @@ def test_choices_are_tokens_whatever_the_logits(poison):
         ("lengths", ints(-1), "length"),
         ("live", ints(3), "live"),
         ("mask", np.zeros((2, 48), np.bool_), "own slot"),
+        ("mask", np.ones((2, 48), np.bool_), "later slots"),
         ("qkv", np.zeros((2, 47), np.float32), "qkv"),
         ("rope", np.zeros((128, 2, 5), np.float32), "rotary"),
         ("cache", np.zeros((1, 4, 2, 2, 16, 32), np.float16), "head size"),

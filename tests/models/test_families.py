@@ -12,7 +12,7 @@ import foretree
 from foretree.export import export
 from foretree.models import build_model
 from foretree.models.base import Rows
-from foretree.models.settings import UnsupportedModelError
+from foretree.models.config import UnsupportedModelError
 from support import (
     FAMILIES,
     RandomTrees,
@@ -89,7 +89,7 @@ def test_the_torch_form_that_calibration_uses(families, family):
     )
     steps, live, sizes = torch.arange(150), torch.tensor([150]), model.dimensions
     rows = Rows(torch.tensor(TOKENS), steps, steps, steps * 0, live * 0, steps <= steps[:, None], live, steps, live)
-    logits = model(rows, [torch.zeros(2, 1, sizes.key_heads, 150, sizes.head_size)] * sizes.layers).logits
+    logits = model(rows, [torch.zeros(2, 1, sizes.kv_heads, 150, sizes.head_dim)] * sizes.layers).logits
     np.testing.assert_allclose(logits, expected_logits(folder), atol=3e-4)
 
 

@@ -8,9 +8,9 @@ import torch
 import foretree
 import heads
 from foretree.export import export
-from foretree.export.checkpoint import Checkpoint
-from foretree.export.drafts import open_draft
-from foretree.export.source import Source
+from foretree.export.checkpoint.drafts import open_draft
+from foretree.export.checkpoint.files import Checkpoint
+from foretree.export.checkpoint.source import SourceModel
 from support import VOCABULARY, on_every_backend, random_tokens, save, tiny_model, tiny_tokenizer
 
 
@@ -40,7 +40,7 @@ def test_a_head_on_layer_norms_and_a_tied_embedding(tmp_path):
 
 
 def opened(draft, target):
-    source = Source(Checkpoint(target), None)
+    source = SourceModel(Checkpoint(target), None)
     return open_draft(draft, source, progress=False), source.head
 
 
@@ -96,7 +96,7 @@ def test_a_target_from_the_hub_must_be_the_one_named(deep_checkpoint, tmp_path, 
     monkeypatch.setattr(Checkpoint, "_download", lambda *_: deep_checkpoint)
     head = heads.save_head("medusa", tmp_path, base_model_name_or_path=named)
     if fits:
-        assert opened(head, "org/tiny-chat")[0].facts.stages == 3
+        assert opened(head, "org/tiny-chat")[0].spec.stages == 3
     else:
         with pytest.raises(foretree.ForetreeError, match="made for org/Tiny"):
             opened(head, "org/tiny-chat")

@@ -1,4 +1,4 @@
-"""Writes 02fe071.tar.xz, all from tiny random weights. Run it with that release installed, and its tests/ importable."""
+"""Writes 02fe071.tar.xz from tiny random weights. Run it with that release installed, and its tests/ importable."""
 
 import json
 import tarfile

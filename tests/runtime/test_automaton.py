@@ -1,6 +1,6 @@
 import random
 
-from foretree.runtime.drafters.automaton import SuffixAutomaton
+from foretree.runtime.drafters.lookup.automaton import SuffixAutomaton
 
 
 def longest_continued(text, query):

@@ -7,7 +7,7 @@ import pytest
 import foretree
 from foretree import kernels
 from foretree.cli import main
-from foretree.runtime.device_cache import CacheEntry
+from foretree.runtime.engines.gpu.plan_cache import CacheEntry
 from support import PROMPT, lack_of
 
 without_gpu = pytest.mark.skipif(not (lack_of("cuda") and lack_of("tensorrt")), reason="there is a GPU")

@@ -7,7 +7,8 @@ import pytest
 
 import foretree
 from foretree import kernels
-from foretree.runtime.lanes import Row
+from foretree.runtime.cache.kv_cache import Row
+from foretree.runtime.model import internals_of
 from support import logits_of, random_tokens
 
 
@@ -24,7 +25,7 @@ def path_to(node, parents):
 def test_every_tree_node_equals_plain_decoding(bundles, monkeypatch, quant):
     prefix, cases = random_tokens(141), []
     with foretree.load(bundles(quant), threads=1) as model:
-        for size in 1, 3, 8, 13, 32:  # one for each width
+        for size in 1, 3, 8, 13, 32:  # one for each bucket
             tokens, parents = random_tokens(size, seed=size), random_tree(size, seed=size)
             paths = [[tokens[step] for step in path_to(node, parents)] for node in range(size)]
             expected = np.stack([logits_of(model, prefix + path, chunk=1)[-1] for path in paths])
@@ -33,15 +34,18 @@ def test_every_tree_node_equals_plain_decoding(bundles, monkeypatch, quant):
     for name in kernels.instruction_sets():
         monkeypatch.setenv("FORETREE_ISA", name)
         for threads, chunk in (1, 128), (2, 33), (3, 7):
-            with foretree.load(bundles(quant), threads=threads) as model, model._scheduler.exclusive() as loop:
-                target, lane = loop.target, loop.target.lanes[0]
+            with foretree.load(bundles(quant), threads=threads) as model:
+                target = internals_of(model).loop.target
+                kv_cache, cache = target.kv_cache, target.kv_cache.sequences[0]
                 for start in range(0, len(prefix), chunk):
-                    target.prefill(lane, prefix[start : start + chunk])
+                    target.prefill(cache, prefix[start : start + chunk])
                 for tokens, parents, expected, after_commit in cases:
-                    del lane.tokens[len(prefix) :]
-                    lane.discard_open()
-                    target.run([Row(lane, lane.open(*node), True) for node in zip(tokens, parents, strict=True)])
+                    kv_cache.rewind(cache, len(prefix))
+                    kv_cache.begin(cache)
+                    target.run(
+                        [Row(cache, kv_cache.open(cache, *node), True) for node in zip(tokens, parents, strict=True)]
+                    )
                     assert target.buffers["logits"].host[: len(tokens)].tobytes() == expected.tobytes()
-                    target.commit({lane: path_to(len(tokens) - 1, parents)})
-                    target.run([Row(lane, lane.open(7, -1), True)])
+                    kv_cache.commit({cache: path_to(len(tokens) - 1, parents)})
+                    target.run([Row(cache, kv_cache.open(cache, 7, -1), True)])
                     assert target.buffers["logits"].host[0].tobytes() == after_commit.tobytes()

@@ -7,14 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import foretree
-from support import PROMPT, random_tokens
+from support import PROMPT, random_tokens, watch_passes
 
 OPTIONS = {"max_tokens": 60, "ignore_eos": True, "temperature": 1, "seed": 0}
 
 
 def after_each_pass(model, action):
-    target = model._scheduler._loop.target
-    target.run = lambda rows, run=target.run: (run(rows), action(len(rows)))
+    watch_passes(model, then=lambda rows: action(len(rows)))
 
 
 def test_between_prefill_chunks_and_what_was_read_is_kept(model):
@@ -69,9 +68,7 @@ def test_a_cancelled_task_stops_its_work_and_errors_reach_the_reader(model):
         task.cancel()
         await asyncio.wait([task])
         go_on.set()
-        for thread in threading.enumerate():
-            if thread.name == "foretree-stream":
-                thread.join()
+        model.generate(PROMPT, max_tokens=0)  # by now it has left the scheduler
         assert len(passes) <= 2
         late = model.astream(PROMPT)
         model.close()

@@ -5,15 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import foretree
-from support import PROMPT, Logprobs, Oracle, on_every_backend, outcome, random_tokens
+from support import PROMPT, Logprobs, Oracle, on_every_backend, outcome, random_tokens, tokens_of
 
 pytestmark = on_every_backend
 
 OPTIONS = {"max_tokens": 60, "ignore_eos": True, "temperature": 0.8, "seed": 5, "logprobs": 1}
-
-
-def tokens_of(chunks):
-    return [token for chunk in chunks for token in chunk.tokens]
 
 
 @pytest.mark.parametrize("ending", ["closed", "dropped", "kept"])

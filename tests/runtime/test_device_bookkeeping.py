@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 import foretree
-from foretree.runtime.engines import choice, device
+from foretree.runtime.engines import choice
+from foretree.runtime.engines.gpu import device
 from foretree.runtime.engines.ort import bound_run, onnxruntime
+from foretree.runtime.model import internals_of
 from support import PROMPT, VOCABULARY, outcome
 
 
@@ -60,15 +62,16 @@ def pair(bundles, monkeypatch):
         foretree.load(bundle, backend="cuda", max_sequences=2) as arena,
         foretree.load(bundle, max_sequences=2) as host,
     ):
+        gpu = internals_of(arena).engine.gpu
         yield arena, host
-    assert arena._engine.gpu.closed
+    assert gpu.closed
 
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 1}, {"temperature": 1, "top_k": 9, "logprobs": 1}], ids=str)
 def test_the_text_is_that_of_host_buffers(pair, options):
     arena, host = (model.generate(PROMPT, max_tokens=50, seed=1, tree=(2, 2), **options) for model in pair)
     assert outcome(arena) == outcome(host)
-    engine = pair[0]._engine
+    engine = internals_of(pair[0]).engine
     assert len(engine.gpu.threads - {threading.get_ident()}) == len(engine.gpu.threads) == 1
     assert all(port.buffer.address % 256 == 0 for binding in engine.bindings for port in binding.inputs.values())
 
@@ -76,4 +79,6 @@ def test_the_text_is_that_of_host_buffers(pair, options):
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_a_round_copies_back_no_logits(pair, temperature):
     rounds = pair[0].generate(PROMPT, max_tokens=50, temperature=temperature, ignore_eos=True, tree=(2, 2)).stats.rounds
-    assert 0 < pair[0]._engine.gpu.downloaded / rounds < 4 * VOCABULARY  # less than one row of logits, for seven rows
+    assert (
+        0 < internals_of(pair[0]).engine.gpu.downloaded / rounds < 4 * VOCABULARY
+    )  # less than one row of logits, for seven rows

@@ -10,12 +10,13 @@ import pytest
 
 import foretree
 from foretree.export import export
-from foretree.export.seeds import seed_prompts
-from foretree.runtime.drafters.corpus import CorpusDrafter
-from foretree.runtime.drafters.lookup import CopyDrafter, LookupDrafter
-from foretree.runtime.drafters.ngram import NgramDrafter
-from foretree.runtime.drafters.recycling import RecyclingDrafter
-from foretree.runtime.drafters.suffix import MAX_HISTORY, HistoryDrafter
+from foretree.export.tuning.prompts import everyday_prompts
+from foretree.runtime.drafters.lookup.corpus import CorpusDrafter
+from foretree.runtime.drafters.lookup.ngram import NgramDrafter
+from foretree.runtime.drafters.lookup.prompt_lookup import CopyDrafter, LookupDrafter
+from foretree.runtime.drafters.lookup.recycling import RecyclingDrafter
+from foretree.runtime.drafters.lookup.suffix import MAX_HISTORY, HistoryDrafter
+from foretree.runtime.model import internals_of
 from foretree.runtime.tree import Node
 from support import PROMPT, logits_of, on_every_backend, outcome, random_tokens, save, tiny_model, tiny_tokenizer
 
@@ -136,9 +137,9 @@ def test_a_corpus_of_files_as_people_save_them(bundle, tmp_path):
         regex = text.removeprefix("one l")
         result = model.generate("one l", regex=regex, drafter="corpus", tree=CHAIN)
         assert result.text == regex
-        assert tokens_guessed(model._roster.drafters["corpus"], root_of(model.tokenize("one line"))) == model.tokenize(
-            "\n"
-        )
+        assert tokens_guessed(
+            internals_of(model).registry.drafters["corpus"], root_of(model.tokenize("one line"))
+        ) == model.tokenize("\n")
     with pytest.raises(foretree.ForetreeError, match=r"cannot read .*absent"):
         foretree.load(bundle, corpus=tmp_path / "absent")
     with pytest.raises(foretree.ForetreeError, match="corpus must hold"):
@@ -206,7 +207,7 @@ def test_export_stores_what_the_tables_learn_from_the_models_own_text(checkpoint
     for folder in bundle, export(checkpoint, tmp_path / "warm", warm=200, progress=False):
         with foretree.load(folder) as model:
             accepted.append(
-                model.generate([{"role": "user", "content": next(seed_prompts())}], **options).stats.accepted
+                model.generate([{"role": "user", "content": next(everyday_prompts())}], **options).stats.accepted
             )
     assert accepted[1] > accepted[0] + 10
 
@@ -217,8 +218,8 @@ def test_a_draft_with_another_tokenizer(checkpoint, tmp_path, backend_name):
     draft = save(tiny_model(2, vocab_size=295), tmp_path / "draft", tokenizer)
     settings = {"backend": "onnx", "precision": "fp32", "quant": "none"} if backend_name == "onnx" else {}
     with foretree.load(export(checkpoint, tmp_path / "bundle", draft=draft, progress=False, **settings)) as model:
-        bridge, text = model._scheduler._loop.draft.bridge, "the different words è 日本語"
-        assert tokenizer.decode(bridge.to_draft(model.tokenize(text))) == text
+        mapping, text = internals_of(model).registry.neural.vocabulary, "the different words è 日本語"
+        assert tokenizer.decode(mapping.to_draft(model.tokenize(text))) == text
         for prompt in PROMPT, PROMPT * 3, PROMPT * 15:
             options = LONG | {"temperature": 30}  # the shared noise decides, so a right mapping shows
             drafted = model.generate(prompt, drafter="model", tree=(2, 1, 1), **options)

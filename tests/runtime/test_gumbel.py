@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from foretree.runtime.gumbel import fill_noise, plain_noise
+from foretree.runtime.sampling.gumbel import fill_noise, plain_noise
 
 
 def noise(seed, position, vocabulary):

@@ -3,30 +3,25 @@
 import numpy as np
 import pytest
 
-from foretree.runtime.costs import PassCosts
-from foretree.runtime.manifest import ModelFacts
-from foretree.runtime.policy.calibration import Calibration, Standing
+from foretree.runtime.bundle.manifest import ModelSpec
+from foretree.runtime.model import internals_of
+from foretree.runtime.policy.acceptance import AcceptanceModel, DrafterPrior
+from foretree.runtime.policy.latency import LatencyModel
 from foretree.runtime.tree import Node
-from support import PROMPT, Oracle, random_tokens
+from support import PROMPT, Oracle, fix_latency, random_tokens
 
-FACTS = ModelFacts(
+FACTS = ModelSpec(
     source="",
     architecture="",
     vocabulary=9,
     context=4096,
     layers=24,
     heads=32,
-    key_heads=32,
-    head_size=64,
+    kv_heads=32,
+    head_dim=64,
     parameters=2 * 10**9,
 )
 OPTIONS = {"max_tokens": 200, "ignore_eos": True}
-
-
-def with_costs(monkeypatch, seconds):
-    monkeypatch.setattr(PassCosts, "curve", lambda self, lengths, most: [seconds(rows) for rows in range(most + 1)])
-    monkeypatch.setattr(PassCosts, "seconds", lambda self, rows, lengths: seconds(rows))
-    monkeypatch.setattr("time.perf_counter", lambda: 0.0)
 
 
 class Priced(Oracle):
@@ -51,24 +46,24 @@ def answer(model):
 
 @pytest.mark.parametrize("knee", [3, 10])
 def test_the_tree_stops_at_the_knee(model, answer, monkeypatch, knee):
-    with_costs(monkeypatch, lambda rows: 1 + 5 * max(0, rows - knee))
+    fix_latency(monkeypatch, lambda rows: 1 + 5 * max(0, rows - knee))
     sizes = [len(chunk.tokens) for chunk in model.stream(PROMPT, drafter=Priced(answer, 0), **OPTIONS)]
     assert set(sizes[1:-1]) == {knee}
 
 
 def test_nothing_is_drafted_where_rows_cost_in_full(model, answer, monkeypatch):
-    with_costs(monkeypatch, lambda rows: rows)
+    fix_latency(monkeypatch, lambda rows: rows)
     assert model.generate(PROMPT, drafter=Priced(answer, 0), **OPTIONS).stats.drafted == 0
 
 
 def test_a_drafter_as_slow_as_the_target_is_not_asked(model, answer, monkeypatch):
-    with_costs(monkeypatch, lambda rows: 1)
+    fix_latency(monkeypatch, lambda rows: 1)
     model.generate(PROMPT, drafter=(slow := Priced(answer, 1)), **OPTIONS)
     assert slow.calls == 0
 
 
-def test_a_wrong_drafter_is_benched_and_retried(model, answer, monkeypatch):
-    with_costs(monkeypatch, lambda rows: 1 + 0.1 * rows)
+def test_a_wrong_drafter_is_suspended_and_retried(model, answer, monkeypatch):
+    fix_latency(monkeypatch, lambda rows: 1 + 0.1 * rows)
     wrong = Priced(answer, 0.1, wrong_at=0)
     model.generate(PROMPT, drafter=wrong, **OPTIONS)
     wrong.calls = 0
@@ -79,7 +74,7 @@ def test_a_wrong_drafter_is_benched_and_retried(model, answer, monkeypatch):
 
 
 def test_the_suffix_drafter_copies(model, monkeypatch):
-    with_costs(monkeypatch, lambda rows: 1 + 0.02 * rows)
+    fix_latency(monkeypatch, lambda rows: 1 + 0.02 * rows)
     assert model.generate(PROMPT, drafter="suffix", logit_bias={9: 100}, **OPTIONS).stats.rounds < 30
 
 
@@ -88,7 +83,7 @@ def test_costs_converge_on_a_device_unlike_the_first_guess(model, scale, knee):
     def truth(rows, length):
         return scale * (max(1, rows / knee) + length * (1e-4 + 3e-5 * rows))
 
-    costs, random = PassCosts(model._engine, FACTS), np.random.default_rng(0)
+    costs, random = LatencyModel(internals_of(model).engine, FACTS), np.random.default_rng(0)
     for step in range(400):
         rows, length = int(random.integers(1, 25)), int(random.integers(10, 2000))
         stall = 20 if step % 50 == 25 else 1
@@ -99,9 +94,9 @@ def test_costs_converge_on_a_device_unlike_the_first_guess(model, scale, knee):
         )
 
 
-def test_a_drafter_whose_learning_costs_more_than_it_earns_is_benched_and_retried(model, answer, monkeypatch):
+def test_a_drafter_whose_learning_costs_more_than_it_earns_is_suspended_and_retried(model, answer, monkeypatch):
     """Its steps are free and its guesses get no row, so only the bandit can see the loss."""
-    with_costs(monkeypatch, lambda rows: rows)
+    fix_latency(monkeypatch, lambda rows: rows)
     clock, watched = [0.0], []
     monkeypatch.setattr("time.perf_counter", lambda: clock[0])
 
@@ -119,25 +114,25 @@ def test_a_drafter_whose_learning_costs_more_than_it_earns_is_benched_and_retrie
 
 
 def test_the_draft_model_reads_a_prompt_only_if_the_answer_can_repay_it(model, monkeypatch):
-    target, draft = model._scheduler._loop.decoders.values()
-    with_costs(monkeypatch, lambda rows: 1 + 0.1 * rows)
-    draft.costs.seconds = lambda rows, lengths: 0.1 + 0.02 * rows
+    target, draft = internals_of(model).runners.values()
+    fix_latency(monkeypatch, lambda rows: 1 + 0.1 * rows)
+    draft.latency.seconds = lambda rows, lengths: 0.1 + 0.02 * rows
     for max_tokens, read in (4, False), (60, True):
         model.reset()
         model.generate(random_tokens(200), max_tokens=max_tokens, ignore_eos=True, drafter="model")
-        assert (len(target.lanes[0].tokens) >= 200, len(draft.lanes[0].tokens) >= 199) == (True, read)
+        assert (target.kv_cache.sequences[0].length >= 200, draft.kv_cache.sequences[0].length >= 199) == (True, read)
 
 
 def test_a_plain_pass_that_never_runs_is_not_taken_for_cheap(model):
     """Prefill says that arithmetic is fast, which says nothing about memory."""
-    costs = PassCosts(model._engine, FACTS)
+    costs = LatencyModel(internals_of(model).engine, FACTS)
     for rows in [128, 128, 128, *[4, 5, 6, 7] * 10]:
         costs.observe(rows, [100], 0.001 * max(40, 1.5 * rows))
     assert costs.seconds(1, [100]) > 0.034
 
 
 def test_a_drafter_that_goes_by_level_never_gets_a_node_with_its_parent(model, answer, monkeypatch):
-    with_costs(monkeypatch, lambda rows: 1 + 0.02 * rows)
+    fix_latency(monkeypatch, lambda rows: 1 + 0.02 * rows)
     steps = {False: [], True: []}
 
     class Hesitant(Oracle):
@@ -146,7 +141,7 @@ def test_a_drafter_that_goes_by_level_never_gets_a_node_with_its_parent(model, a
 
     class Second(Priced):
         def guess(self, nodes):
-            assert all(node.parent in [None, *nodes] or self.name in node.parent.offers for node in nodes)
+            assert all(node.parent in [None, *nodes] or self.name in node.parent.proposals for node in nodes)
             steps[self.by_level].append(any(node.parent in nodes for node in nodes))
             return super().guess(nodes)
 
@@ -160,22 +155,23 @@ def test_a_drafter_that_goes_by_level_never_gets_a_node_with_its_parent(model, a
 
 def test_a_drafter_pays_for_the_time_that_the_policy_spends_on_its_guesses(model, answer, monkeypatch):
     """It costs nothing itself, and its guesses get no row."""
-    with_costs(monkeypatch, lambda rows: rows)
-    clock, rate = [0.0], Calibration.learn
+    fix_latency(monkeypatch, lambda rows: rows)
+    clock, rate = [0.0], AcceptanceModel.learn
     monkeypatch.setattr("time.perf_counter", lambda: clock[0])
 
     def slowly(*arguments):
         clock[0] += 0.3
         rate(*arguments)
 
-    monkeypatch.setattr(Calibration, "learn", slowly)
+    monkeypatch.setattr(AcceptanceModel, "learn", slowly)
     model.generate(PROMPT, drafter=(idle := Priced(answer, 0, wrong_at=0)), **OPTIONS)
     assert 0 < idle.calls < 40
 
 
-def test_calibration_finds_how_often_an_overconfident_drafter_is_right(model):
-    sequence, random = model._request(PROMPT), np.random.default_rng(0)
-    calibration = Calibration(None, {"bold": Standing(1.0, False)})
+def test_the_acceptance_model_finds_how_often_an_overconfident_drafter_is_right(model):
+    sequence, random = internals_of(model).requests.build(PROMPT, {}).sequence, np.random.default_rng(0)
+    acceptance = AcceptanceModel(None)
+    acceptance.priors["bold"] = DrafterPrior(1.0, False)
 
     def node_with(log_odds):
         node = Node.root(sequence)
@@ -185,7 +181,7 @@ def test_calibration_finds_how_often_an_overconfident_drafter_is_right(model):
 
     truth = {1.0: 0.15, 3.0: 0.55}
     for log_odds in random.choice(list(truth), 1500):
-        calibration.learn(node_with(log_odds), int(random.random() < truth[log_odds]))
+        acceptance.learn(node_with(log_odds), int(random.random() < truth[log_odds]))
     for log_odds, chance in truth.items():
-        calibration.rate_children(node := node_with(log_odds))
+        acceptance.rate_children(node := node_with(log_odds))
         assert node.children[1].chance == pytest.approx(chance, abs=0.07)

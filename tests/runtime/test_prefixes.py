@@ -1,9 +1,9 @@
-"""A prompt's start is read once: within a process, across lanes, and through a file."""
+"""A prompt's start is read once: within a process, across sequences, and through a file."""
 
 import pytest
 
 import foretree
-from support import on_every_backend, outcome, random_tokens
+from support import on_every_backend, outcome, prefilled, random_tokens, together, watch_passes
 
 pytestmark = on_every_backend
 
@@ -19,19 +19,6 @@ OPTIONS = {
 SYSTEM = random_tokens(150)
 
 
-def count_rows(model):
-    """From now on, by role."""
-    counts = {}
-    for role, decoder in model._scheduler._loop.decoders.items():
-
-        def run(rows, role=role, run=decoder.run):
-            counts[role] = counts.get(role, 0) + sum(not row.wants_logits for row in rows)
-            run(rows)
-
-        decoder.run = run
-    return counts
-
-
 def cold(model, prompt):
     model.reset()
     return model.generate(prompt, **OPTIONS)
@@ -40,14 +27,14 @@ def cold(model, prompt):
 def test_a_further_or_edited_turn_reads_only_what_changed(model):
     further = SYSTEM + model.generate(SYSTEM, **OPTIONS).tokens + [7, 8, 9]
     edited = [*further[:140], 5, 6]
-    counts = count_rows(model)
+    target, draft = watch_passes(model), watch_passes(model, "draft")
     results = [model.generate(prompt, **OPTIONS) for prompt in (further, edited)]
     assert [result.stats.reused_tokens for result in results] == [169, 140]
-    assert counts["target"] == 4 and counts["draft"] < 30
+    assert prefilled(target) == 4 and prefilled(draft) < 30
     assert list(map(outcome, results)) == [outcome(cold(model, prompt)) for prompt in (further, edited)]
 
 
-def test_conversations_keep_their_lanes_and_share_their_start(bundle, backend, model):
+def test_conversations_keep_their_caches_and_share_their_start(bundle, backend, model):
     prompts = [SYSTEM[:70] + random_tokens(90, seed) for seed in (1, 2)]
     with foretree.load(bundle, backend=backend, max_sequences=2) as shared:
         results = [shared.generate(prompt, **OPTIONS) for prompt in prompts * 2]
@@ -62,10 +49,10 @@ def test_a_saved_prefix_serves_the_next_start(bundle, backend, model, tmp_path, 
     expected = cold(model, prompt)
     with foretree.load(bundle, backend=backend, context=200, max_sequences=2) as later:
         later.load_prefix(tmp_path / "first")
-        counts = count_rows(later)
+        draft = watch_passes(later, "draft")
         result = later.generate(prompt, **OPTIONS)
     assert (outcome(result), result.stats.reused_tokens) == (outcome(expected), length)
-    assert counts["draft"] < 15 and result.stats.accepted == expected.stats.accepted
+    assert prefilled(draft) < 15 and result.stats.accepted == expected.stats.accepted
     if backend == "cpu":  # nothing of other requests gets into the file
         model.save_prefix(SYSTEM[:length], tmp_path / "second")
         assert (tmp_path / "first").read_bytes() == (tmp_path / "second").read_bytes()
@@ -91,8 +78,6 @@ def test_a_prefix_that_does_not_fit_is_refused_and_harms_nothing(bundle, bundles
 
 def test_requests_that_arrive_together_read_their_shared_start_once(bundle, backend, model):
     with foretree.load(bundle, backend=backend, max_sequences=3) as shared:
-        requests = [shared._request([*SYSTEM, token], **OPTIONS) for token in (4, 5, 6)]
-        shared._scheduler._requests += requests[1:]
-        list(shared._scheduler.run(requests[0], may_pause=False))
-    assert sorted(request.stats.reused_tokens for request in requests) == [0, 150, 150]
-    assert requests[0].tokens[151:] == cold(model, [*SYSTEM, 4]).tokens
+        results = together(shared, *(([*SYSTEM, token], OPTIONS) for token in (4, 5, 6)))
+    assert sorted(result.stats.reused_tokens for result in results) == [0, 150, 150]
+    assert results[0].tokens == cold(model, [*SYSTEM, 4]).tokens

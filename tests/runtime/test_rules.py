@@ -12,9 +12,9 @@ import pytest
 import scipy.stats
 
 import foretree
-from foretree.runtime.rules import verification
-from foretree.runtime.rules.draws import Draw, draw_tree, merged
-from foretree.runtime.rules.verification import RULES, block, multipath, recursive, rejection, traversal
+from foretree.runtime.sampling.rules import verification
+from foretree.runtime.sampling.rules.draws import Draw, draw_tree, merged
+from foretree.runtime.sampling.rules.verification import RULES, block, multipath, recursive, rejection, traversal
 from support import PROMPT, VOCABULARY, Oracle, logits_of
 
 LENGTH = 4

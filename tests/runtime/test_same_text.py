@@ -6,6 +6,7 @@ import pytest
 
 import foretree
 from foretree.export import export
+from foretree.runtime.drafters.neural.runner import DraftRunner
 from support import (
     CONTEXT,
     PROMPT,
@@ -13,6 +14,7 @@ from support import (
     Oracle,
     RandomTrees,
     blurred,
+    fix_latency,
     on_every_backend,
     outcome,
     random_tokens,
@@ -23,6 +25,13 @@ pytestmark = on_every_backend
 
 CHAIN = (1,) * 7
 SAMPLING = {"greedy": {}, "seeded": {"temperature": 0.9, "seed": 11}}
+
+
+@pytest.fixture(autouse=True)
+def rows_are_cheap(monkeypatch):
+    """On the clock, a tiny model is too fast for the policy to draft at all."""
+    fix_latency(monkeypatch, lambda rows: 1 + 0.02 * rows)
+    monkeypatch.setattr(DraftRunner, "step_seconds", lambda self, nodes: 0.03)
 
 
 @pytest.fixture(params=SAMPLING)
@@ -52,6 +61,8 @@ def assert_same_text(model, prompt, **options):
         model.reset()
         results.append(model.generate(prompt, **contender, **options))
         assert outcome(results[-1]) == outcome(plain), contender
+        if prompt == PROMPT and len(plain.tokens) > 30:
+            assert results[-1].stats.drafted, contender
     return plain, results[0]
 
 

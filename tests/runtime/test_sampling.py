@@ -10,8 +10,8 @@ import transformers
 from scipy import stats
 
 import foretree
-from foretree.runtime.options import Options
-from foretree.runtime.sampler import Sampler
+from foretree.runtime.request.options import Options
+from foretree.runtime.sampling.sampler import Sampler
 from support import PROMPT, VOCABULARY, logits_of, random_tokens
 
 

@@ -5,9 +5,10 @@ import tokenizers
 import transformers
 
 import foretree
-from foretree.export.checkpoint import Checkpoint
-from foretree.export.text import read_text_settings, read_tokenizer
-from foretree.runtime.manifest import Text
+from foretree.export.checkpoint.files import Checkpoint
+from foretree.export.checkpoint.text import read_text_settings
+from foretree.export.checkpoint.tokenizer import read_tokenizer
+from foretree.runtime.bundle.manifest import Text
 from foretree.runtime.text.tokenizer import Tokenizer
 from support import PROMPT, SPECIAL, TEMPLATE, tiny_tokenizer
 

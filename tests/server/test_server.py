@@ -268,7 +268,7 @@ def test_the_queue_is_bounded_and_leaving_stops_the_work(endless):
         for connection in held:
             connection.close()
         server.wait_for(0)
-        assert server.chat(max_tokens=1, timeout=30).usage.completion_tokens == 1  # so the only lane is free
+        assert server.chat(max_tokens=1, timeout=30).usage.completion_tokens == 1  # so the only cache is free
 
 
 def test_shutting_down_ends_a_running_stream_with_an_error(endless):

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from foretree.runtime.results import Chunk, Stats
-from foretree.server.choices import Piece, _calling
+from foretree.runtime.request.results import Chunk, Stats
+from foretree.server.choices import Delta, _calling
 from foretree.server.requests import Function
 
 CALL = '{"name": "f", "arguments": {"x": "</tool_call>"}}'
@@ -19,7 +19,7 @@ async def chunks_of(text, seed):
 
 def read(text, seed, parallel=True, redo=None):
     async def gather():
-        whole = Piece()
+        whole = Delta()
         async for piece in _calling(chunks_of(text, seed), [Function(name="f")], parallel, redo):
             whole.extend(piece)
         return whole

@@ -28,7 +28,7 @@ class Eagle3Student(Student):
     def __init__(self, target: Dimensions, embedding: Tensor, output: Tensor) -> None:
         super().__init__(target, embedding, output)
         hidden, tapped = target.hidden, (len(self.taps(target)) - 1) * target.hidden
-        queries, self.keys = target.heads * target.head_size, target.key_heads * target.head_size
+        queries, self.keys = target.heads * target.head_dim, target.kv_heads * target.head_dim
         self.scale = nn.Buffer(torch.ones(tapped))
         self.fc = matrix(hidden, tapped)
         self.q, self.kv, self.o = (
@@ -55,11 +55,11 @@ class Eagle3Student(Student):
         That token can reach the stream only through attention, so some heads start out attending to their own row.
         """
         super().begin(sample, counts)
-        rows, hidden, size = sample.anchors[0], self.target.hidden, self.target.head_size
+        rows, hidden, size = sample.anchors[0], self.target.hidden, self.target.head_dim
         tapped = sample.states[rows, :-hidden]
         self.scale = (tapped.square().mean(0) + 1e-12).rsqrt()
-        group = self.target.heads // self.target.key_heads
-        own = max(1, min(self.target.key_heads, self.target.heads // 2, hidden // size)) * size
+        group = self.target.heads // self.target.kv_heads
+        own = max(1, min(self.target.kv_heads, self.target.heads // 2, hidden // size)) * size
         tokens = _normed(self.embedded(sample.following[rows]))
         values, vectors = principal_axes(tokens)
         reader = functional.pad(vectors / values.sqrt(), (0, max(0, own - hidden)))[:, :own].T
@@ -81,11 +81,11 @@ class Eagle3Student(Student):
             if step:
                 x, rows = x[batch.kept(step)], anchors
             inputs = torch.cat([_normed(self.embedded(batch.following[rows + step])), _normed(x)], dim=1)
-            keys, values = linear(inputs, self.kv).unflatten(1, (2, -1, self.target.head_size)).unbind(1)
+            keys, values = linear(inputs, self.kv).unflatten(1, (2, -1, self.target.head_dim)).unbind(1)
             seen.append((rows, _rotated(keys, batch.positions[rows] + step), values))
             if not step:  # the other rows only needed their keys and values
                 x, inputs = x[anchors], inputs[anchors]
-            queries = linear(inputs, self.q).unflatten(1, (-1, self.target.head_size))
+            queries = linear(inputs, self.q).unflatten(1, (-1, self.target.head_dim))
             attended = _attend(_rotated(queries, batch.positions[anchors] + step), anchors, seen, batch.contexts)
             x = x.float() + linear(attended, self.o)
             gate, up = linear(_normed(x), self.gate_up).chunk(2, dim=1)
@@ -103,8 +103,8 @@ class Eagle3Student(Student):
             "intermediate_size": self.down.shape[1],
             "num_hidden_layers": 1,
             "num_attention_heads": target.heads,
-            "num_key_value_heads": target.key_heads,
-            "head_dim": target.head_size,
+            "num_key_value_heads": target.kv_heads,
+            "head_dim": target.head_dim,
             "max_position_embeddings": 8192,
             "rms_norm_eps": EPSILON,
             "rope_theta": ROPE_THETA,

@@ -6,17 +6,18 @@ from typing import Any
 
 import jinja2
 
-from foretree.bench.laps import Branch, Contestant, Lap, time_passes
-from foretree.runtime.model import Model
+from foretree.bench.runs import Branch, Run, Variant
+from foretree.bench.timing import time_passes
+from foretree.runtime.model import Model, internals_of
 
-WIDTHS = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32]
+ROW_COUNTS = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32]
 HUES = [145, 32, 215, 300, 0, 60, 180, 260, 95, 335]
 
 
 def render_report(
-    model: Model, facts: dict[str, Any], rows: list[dict[str, Any]], laps: list[Lap], shown: Contestant
+    model: Model, facts: dict[str, Any], rows: list[dict[str, Any]], runs: list[Run], shown: Variant
 ) -> str:
-    passages = [_passage(model, lap) for lap in laps if lap.contestant == shown]
+    passages = [_passage(model, run) for run in runs if run.variant == shown]
     rounds = [one for passage in passages for one in passage["rounds"] if one["tree"]]
     drafters = dict.fromkeys(["model", "suffix", "ngram", *(name for one in rounds for name in _drafters(one["tree"]))])
     used = {name for one in rounds for name in _drafters(one["tree"])}
@@ -25,12 +26,12 @@ def render_report(
     )
     return environment.from_string(Path(__file__).with_name("report.html").read_text("utf-8")).render(
         facts=facts,
-        rows=[row | {"title": Contestant(row["drafter"], row["verify"]).title} for row in rows],
+        rows=[row | {"title": Variant(row["drafter"], row["verify"]).title} for row in rows],
         shown=shown.title,
         passages=passages,
         example=max(rounds, key=lambda one: _interest(one["tree"]), default=None),
         hues={name: HUES[at % len(HUES)] for at, name in enumerate(drafters) if name in used},
-        spell=lambda token: model._tokenizer.decode([token]).replace("\n", "↵").replace(" ", "·"),
+        spell=lambda token: model.detokenize([token]).replace("\n", "↵").replace(" ", "·"),
         **_cost_curves(model),
     )
 
@@ -52,40 +53,39 @@ def _interest(tree: Branch) -> tuple[int, int]:
     return len(names) <= 9, len(set(names)) + min(leaves(tree), 3) + min(run(tree), 5)
 
 
-def _passage(model: Model, lap: Lap) -> dict[str, Any]:
+def _passage(model: Model, run: Run) -> dict[str, Any]:
     """The text by round, each piece with the drafter that guessed it."""
-    prompt = lap.case.prompt
-    stream = model._tokenizer.stream(model.tokenize(prompt) if isinstance(prompt, str) else [], ())
+    prompt = run.case.prompt
+    stream = internals_of(model).tokenizer.stream(model.tokenize(prompt) if isinstance(prompt, str) else [], ())
 
     def piece(token: int, drafter: str) -> tuple[str, str]:
         stream.add(token)
         return stream.take(), drafter
 
-    rounds: list[dict[str, Any]] = [{"tree": None, "pieces": [piece(token, "") for token in lap.result.tokens[:1]]}]
-    for tree, emitted in lap.rounds:
+    rounds: list[dict[str, Any]] = [{"tree": None, "pieces": [piece(token, "") for token in run.result.tokens[:1]]}]
+    for tree, emitted in run.rounds:
         pieces, branch = [], tree
         for token in emitted[:-1]:
             branch = next(child for child in branch.children if child.token == token)
             pieces.append(piece(token, branch.drafter))
         rounds.append({"tree": tree, "pieces": pieces + [piece(token, "") for token in emitted[-1:]]})
     return {
-        "task": lap.case.task,
+        "task": run.case.task,
         "prompt": prompt if isinstance(prompt, str) else str(prompt[-1].get("content")),
         "rounds": rounds,
     }
 
 
 def _cost_curves(model: Model) -> dict[str, Any]:
-    with model._scheduler.exclusive() as loop:
-        context = min(decoder.context for decoder in loop.decoders.values())
-        cached = min(256, context // 2)
-        widths = [width for width in WIDTHS if cached + width <= context]
-        curves = {
-            role: [
-                (rows, 1000 * statistics.median(times))
-                for rows, times in time_passes(decoder, cached, widths, 5).items()
-            ]
-            for role, decoder in loop.decoders.items()
-        }
-        loop.reset()
+    runners = internals_of(model).runners
+    context = min(runner.kv_cache.context for runner in runners.values())
+    cached = min(256, context // 2)
+    counts = [rows for rows in ROW_COUNTS if cached + rows <= context]
+    curves = {
+        role: [
+            (rows, 1000 * statistics.median(times)) for rows, times in time_passes(runner, cached, counts, 5).items()
+        ]
+        for role, runner in runners.items()
+    }
+    model.reset()
     return {"cached": cached, "curves": curves, "tallest": max(ms for curve in curves.values() for _, ms in curve)}

@@ -2,15 +2,16 @@
 
 import argparse
 import io
+import logging
 import os
 import signal
 import sys
 from collections.abc import Sequence
-from importlib import metadata
 from typing import NoReturn
 
 from foretree.cli import bench, chat, export, generate, inspect, serve, train
 from foretree.runtime.errors import ForetreeError
+from foretree.version import __version__
 
 COMMANDS = {
     module.__name__.rpartition(".")[2]: module for module in (export, generate, chat, bench, inspect, serve, train)
@@ -22,11 +23,18 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {message} (see `{self.prog} --help`)\n")
 
 
+class _OneLine(logging.Formatter):
+    """Tracebacks belong in a server's log only."""
+
+    def formatException(self, ei: object) -> str:
+        return ""
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _Parser(
         prog="foretree", description="Export a language model once, then decode faster with the same text."
     )
-    parser.add_argument("--version", action="version", version=f"foretree {metadata.version('foretree')}")
+    parser.add_argument("--version", action="version", version=f"foretree {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in COMMANDS.items():
         module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
@@ -34,6 +42,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    logger, handler = logging.getLogger("foretree"), logging.StreamHandler()
+    handler.setFormatter(_OneLine("foretree: %(message)s") if args.command != "serve" else None)
+    logger.addHandler(handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     for number in signal.SIGTERM, signal.SIGHUP:
@@ -50,6 +61,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail(str(error), 1)
     except MemoryError:
         return _fail("out of memory", 1)
+    finally:
+        logger.removeHandler(handler)
     return 0
 
 

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from foretree.runtime.options import MAX_GRAMMAR
-from foretree.runtime.results import Chunk
-from foretree.runtime.rules.verification import RULES
+from foretree.runtime.request.options import MAX_GRAMMAR
+from foretree.runtime.request.results import Chunk
+from foretree.runtime.sampling.rules.verification import RULES
 from foretree.runtime.text.reading import read_text
 
 NUMBERS = {

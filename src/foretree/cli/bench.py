@@ -6,17 +6,16 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from foretree.bench.laps import PLAIN, Contestant, race, summarise
 from foretree.bench.prompts import BUILT_IN, read_cases, spread
 from foretree.bench.report import render_report
+from foretree.bench.runs import PLAIN, Variant, race, summarise
 from foretree.cli.answering import add_sampling_arguments, sampling_of
 from foretree.cli.loading import add_model_arguments, load_model
 from foretree.cli.tables import print_table
 from foretree.runtime.checks import whole_number
-from foretree.runtime.engines.cores import default_threads
 from foretree.runtime.errors import ForetreeError
-from foretree.runtime.model import Model
-from foretree.runtime.rules.verification import RULES
+from foretree.runtime.model import Model, internals_of
+from foretree.runtime.sampling.rules.verification import RULES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--limit", type=int, metavar="N", help="at most this many prompts, spread over the tasks")
     parser.add_argument("--raw", action="store_true", help="continue each text, with no chat template")
     parser.add_argument(
-        "--drafter", action="append", metavar="NAME,NAME", help="a contestant; may be repeated (default: each)"
+        "--drafter", action="append", metavar="NAME,NAME", help="to race; may be repeated (default: each)"
     )
     parser.add_argument(
         "--verify", action="append", metavar="RULE", help="may be repeated (default: each, when sampling)"
@@ -44,47 +43,45 @@ def run(args: argparse.Namespace) -> None:
     if args.report and (args.report.is_dir() or not args.report.parent.is_dir()):
         raise ForetreeError(f"cannot write the report to {args.report}: name a file in a folder that exists")
     with load_model(args) as model:
-        manifest, options = model._manifest, sampling_of(args)
+        manifest, options = internals_of(model).manifest, sampling_of(args)
         if not args.raw:
-            cases = [case._replace(prompt=model._tokenizer.as_question(case.prompt)) for case in cases]
+            cases = [case._replace(prompt=internals_of(model).tokenizer.as_question(case.prompt)) for case in cases]
         temperature = manifest.text.defaults.get("temperature", 0) if args.temperature is None else args.temperature
-        contestants, laps = _contestants(model, args, sampling=temperature > 0), []
-        shown = contestants[:2][-1]
-        for lap in race(
-            model, contestants, cases, options, lambda contestant: bool(args.report) and contestant == shown
-        ):
-            laps.append(lap)
+        variants, runs = _variants(model, args, sampling=temperature > 0), []
+        shown = variants[:2][-1]
+        for finished in race(model, variants, cases, options, lambda variant: bool(args.report) and variant == shown):
+            runs.append(finished)
             if sys.stderr.isatty():
-                done, total = len(laps), len(contestants) * len(cases)
+                done, total = len(runs), len(variants) * len(cases)
                 print(f"\r{done}/{total} runs" if done < total else "\r\033[K", end="", file=sys.stderr)
         facts = {
             "target": manifest.target.source,
             "draft": manifest.draft and manifest.draft.source,
             "quant": manifest.quant,
             "backend": model.backend,
-            "threads": args.threads or default_threads(),
+            "threads": model.info.threads,
             "temperature": temperature,
             "max_tokens": args.max_tokens,
             "prompts": len(cases),
         }
-        rows = summarise(laps)
+        rows = summarise(runs)
         print(json.dumps(facts | {"results": rows}, indent=1)) if args.json else _print_rows(rows)
         if args.report:
-            args.report.write_text(render_report(model, facts, rows, laps, shown), "utf-8", "replace")
+            args.report.write_text(render_report(model, facts, rows, runs, shown), "utf-8", "replace")
 
 
-def _contestants(model: Model, args: argparse.Namespace, sampling: bool) -> list[Contestant]:
-    assert model._roster
+def _variants(model: Model, args: argparse.Namespace, sampling: bool) -> list[Variant]:
     if args.verify:
-        named = [Contestant(drafter, rule) for drafter in args.drafter or ["auto"] for rule in args.verify]
+        named = [Variant(drafter, rule) for drafter in args.drafter or ["auto"] for rule in args.verify]
     elif args.drafter:
-        named = list(map(Contestant, args.drafter))
+        named = list(map(Variant, args.drafter))
     else:
         # Phrases come from the draft model's trees.
         named = [
-            Contestant("model,phrases" if name == "phrases" else name) for name in ["auto", *model._roster.drafters]
+            Variant("model,phrases" if name == "phrases" else name)
+            for name in ["auto", *internals_of(model).registry.drafters]
         ]
-        named += [Contestant("auto", rule) for rule in RULES if sampling and not args.tree]
+        named += [Variant("auto", rule) for rule in RULES if sampling and not args.tree]
     return list(dict.fromkeys([PLAIN, *named]))
 
 
@@ -98,7 +95,7 @@ def _print_rows(rows: list[dict[str, Any]]) -> None:
     }
     lines = [
         [
-            Contestant(row["drafter"], row["verify"]).title,
+            Variant(row["drafter"], row["verify"]).title,
             *("-" if row[key] is None else layout.format(row[key]) for key, layout in columns.values()),
             f"{row['same_text']}/{row['prompts']}",
         ]

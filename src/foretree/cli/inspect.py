@@ -2,47 +2,42 @@
 
 import argparse
 import json
-import math
 import re
 from typing import Any
 
-import numpy as np
-
 from foretree.cli.tables import print_table
-from foretree.runtime.bundle import Bundle
+from foretree.runtime.bundle.bundle import Bundle
+from foretree.runtime.bundle.manifest import Lowering, Manifest, Tensor
+from foretree.runtime.cache.kv_cache import bytes_per_sequence
 from foretree.runtime.checks import path_of, whole_number
-from foretree.runtime.feeds import CACHE_BLOCK
-from foretree.runtime.manifest import UPDATED, Lowering, Manifest, Tensor, portable_capacity
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("bundle", help="a bundle's folder")
     parser.add_argument("--context", type=int, metavar="N", help="for the memory figures (default: the bundle's)")
-    parser.add_argument("--verify", action="store_true", help="check the hash of every file")
+    parser.add_argument("--verify", action="store_true", help="check the hash of every file, and the manifest's")
     parser.add_argument("--json", action="store_true", help="print the manifest and the memory figures as JSON")
 
 
 def run(args: argparse.Namespace) -> None:
-    bundle = Bundle(path_of("bundle", args.bundle), hash_all=args.verify)
+    bundle = Bundle(path_of("bundle", args.bundle), verify=args.verify)
     manifest, most = bundle.manifest, bundle.manifest.target.context
     context = most if args.context is None else whole_number("context (for this bundle)", args.context, 1, most)
     memory = {name: _memory(manifest, lowering, context) for name, lowering in manifest.lowerings.items()}
     if args.json:
-        print(json.dumps(manifest.model_dump() | {"memory": memory}, indent=1))
+        print(json.dumps(manifest.model_dump(by_alias=True) | {"memory": memory}, indent=1))
         return
     print(f"format {manifest.format}, from {manifest.written_by}: {manifest.quant} for {', '.join(manifest.backends)}")
-    for role, facts in ("target", manifest.target), ("draft", manifest.draft):
-        if facts is manifest.draft and facts and facts.is_self:
+    for role, spec in ("target", manifest.target), ("draft", manifest.draft):
+        if spec is manifest.draft and spec and spec.is_self:
+            verdict = "" if spec.pays else ", which does not pay, so auto leaves it off"
+            print(f"draft: the target itself ({spec.kind}){verdict}")
+        elif spec:
             print(
-                f"draft: the target itself ({facts.kind})"
-                + ", which does not pay, so auto leaves it off" * (not facts.pays)
+                f"{role}: {spec.source} ({spec.architecture}, {spec.parameters / 1e6:,.0f}M parameters, "
+                f"layers {spec.layers}, vocabulary {spec.vocabulary}, context {spec.context})"
             )
-        elif facts:
-            print(
-                f"{role}: {facts.source} ({facts.architecture}, {facts.parameters / 1e6:,.0f}M parameters, "
-                f"layers {facts.layers}, vocabulary {facts.vocabulary}, context {facts.context})"
-            )
-    print(f"widths: {', '.join(map(str, manifest.widths))}; warm tables: {'yes' if manifest.drafter_state else 'no'}")
+    print(f"buckets: {', '.join(map(str, manifest.buckets))}; warm tables: {'yes' if manifest.drafter_state else 'no'}")
     for name, lowering in manifest.lowerings.items():
         print(f"\n{name} graphs" + (f", in {lowering.precision}" if lowering.precision else ""))
         lines = []
@@ -50,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
             ports = [
                 [side, *port] for side, own in (("in", graph.inputs), ("out", graph.outputs)) for port in _ports(own)
             ]
-            lines += [[title * (at == 0), *port] for at, port in enumerate(ports)]
+            lines += [["" if at else title, *port] for at, port in enumerate(ports)]
         print_table(lines, left=5)
         own = memory[name]
         print(
@@ -59,6 +54,8 @@ def run(args: argparse.Namespace) -> None:
         )
     if args.verify:
         print(f"\nAll {len(manifest.files)} files match their hashes.")
+        if not bundle.has_checksum:
+            print("Its manifest has no checksum, so only the offsets of its weights could be checked.")
 
 
 def _ports(tensors: dict[str, Tensor]) -> list[list[str]]:
@@ -68,17 +65,11 @@ def _ports(tensors: dict[str, Tensor]) -> list[list[str]]:
 
 
 def _memory(manifest: Manifest, lowering: Lowering, context: int) -> dict[str, Any]:
-    cache, span = 0, max(manifest.widths)
-    for role, facts in ("target", manifest.target), ("draft", manifest.draft):
-        if facts and f"{role}_commit" in lowering.graphs:
-            held = min(context, facts.context)
-            sizes = {"blocks": -(-(held + span) // CACHE_BLOCK), "capacity": portable_capacity(held, span)}
-            for name, tensor in lowering.graphs[role].outputs.items():
-                if name.endswith(UPDATED):
-                    count = math.prod(sizes.get(axis, 1) if isinstance(axis, str) else axis for axis in tensor.shape)
-                    cache += count * np.dtype(tensor.dtype.replace("bfloat", "float")).itemsize
-    if states := lowering.graphs["target"].outputs.get("states"):
-        cache += 4 * int(states.shape[1]) * (context + span)
+    cache = 0
+    for role, spec in ("target", manifest.target), ("draft", manifest.draft):
+        if spec and f"{role}_commit" in lowering.graphs:
+            portable = lowering.precision is not None
+            cache += bytes_per_sequence(lowering.graphs[role], portable, min(context, spec.context), manifest.max_rows)
     files = {graph.weights.file for graph in lowering.graphs.values() if graph.weights}
     weights = sum(manifest.files[name].size for name in files)
     return {"weights": weights, "cache": cache, "context": context}

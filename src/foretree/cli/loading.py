@@ -7,12 +7,14 @@ from pathlib import Path
 
 import platformdirs
 
-from foretree.runtime.checks import path_of
+from foretree.runtime.bundle.constants import DEFAULT_CONTEXT
+from foretree.runtime.bundle.manifest import MANIFEST
+from foretree.runtime.checks import HUB_NAME, path_of, whole_number
+from foretree.runtime.engines.cpu import instruction_set
 from foretree.runtime.errors import ForetreeError
-from foretree.runtime.manifest import FORMAT, MANIFEST
 from foretree.runtime.model import Model, load
 
-HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+CACHED_BUNDLES = "bundles-1"
 SELF_DRAFT = re.compile(r"self:[\w=]+")
 
 
@@ -33,10 +35,8 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 def load_model(args: argparse.Namespace, max_sequences: int = 1) -> Model:
     bundle = path_of("bundle", args.bundle)
-    if HUB_NAME.fullmatch(args.bundle) and not bundle.parent.exists():
-        bundle = _exported(
-            args.bundle, args.draft, args.quant or "int4", "cpu" if args.backend == "auto" else args.backend
-        )
+    if _is_hub_name(args.bundle):
+        bundle = _exported(args)
     elif args.draft or args.quant:
         raise ForetreeError("--draft and --quant go with a hub name; a bundle has them from its export")
     settings = {name: getattr(args, name) for name in ("threads", "backend", "context", "corpus", "drafter_state")}
@@ -48,14 +48,29 @@ def load_model(args: argparse.Namespace, max_sequences: int = 1) -> Model:
     return model
 
 
-def _exported(model: str, draft: str | None, quant: str, backend: str) -> Path:
-    if draft and (not (HUB_NAME.fullmatch(draft) or SELF_DRAFT.fullmatch(draft)) or Path(draft).exists()):
-        raise ForetreeError(f"--draft {draft} is not a hub name: use `foretree export` for a folder")
-    name = "+".join(filter(None, [model, draft, quant, backend])).replace("/", "--")
-    bundle = platformdirs.user_cache_path("foretree") / f"bundles-{FORMAT}" / name
-    if not (bundle / MANIFEST).exists():
-        from foretree.export import export
+def _is_hub_name(text: str) -> bool:
+    """Unless it exists, or looks like a slip for a bundle beside others."""
+    parsed, path = HUB_NAME.fullmatch(text), Path(text)
+    return bool(parsed and parsed["owner"]) and not path.exists() and not any(path.parent.glob(f"*/{MANIFEST}"))
 
-        export(model, bundle, draft=draft, quant=quant, backend=backend)
+
+def _exported(args: argparse.Namespace) -> Path:
+    draft, quant, backend = args.draft, args.quant or "int4", "cpu" if args.backend == "auto" else args.backend
+    if draft and not (SELF_DRAFT.fullmatch(draft) or _is_hub_name(draft)):
+        raise ForetreeError(f"--draft {draft} is not a hub name: use `foretree export` for a folder")
+    context = None  # the usual bundle serves any smaller one
+    if args.context is not None and whole_number("--context", args.context, 1) > DEFAULT_CONTEXT:
+        context = args.context
+    name = "+".join(str(part) for part in (args.bundle, draft, quant, backend, context) if part).replace("/", "--")
+    bundle = platformdirs.user_cache_path("foretree") / CACHED_BUNDLES / name
+    if not (bundle / MANIFEST).exists():
+        if backend == "cpu":
+            instruction_set()  # with no kernels, fail before the download
+        try:
+            from foretree.export import export
+        except ForetreeError as error:
+            raise ForetreeError(f"there is no folder {args.bundle}, so it is taken for a hub name; {error}") from error
+
+        export(args.bundle, bundle, draft=draft, quant=quant, backend=backend, context=context)
         print(f"Exported to {bundle}, where later runs will find it.", file=sys.stderr)
     return bundle

@@ -1,7 +1,10 @@
 """Serve a model over OpenAI's HTTP interface."""
 
 import argparse
+import dataclasses
+import ipaddress
 import os
+import re
 import socket
 import sys
 from contextlib import suppress
@@ -10,6 +13,7 @@ from pathlib import Path
 from foretree.cli.loading import add_model_arguments, load_model
 from foretree.runtime.checks import whole_number
 from foretree.runtime.errors import ForetreeError
+from foretree.runtime.model import internals_of
 
 GRACE_SECONDS = 5
 
@@ -20,6 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--port", type=int, default=8000, help="default: 8000; 0 takes any free one")
     parser.add_argument("--name", help="the model's name in requests (default: the bundle's folder)")
     parser.add_argument("--api-key", metavar="KEY", help="require it as a bearer token (default: $FORETREE_API_KEY)")
+    parser.add_argument(
+        "--allow-origin", action="append", metavar="URL", help="let pages from there use the server; may be repeated"
+    )
     parser.add_argument("--max-sequences", type=int, default=4, metavar="N", help="that share a pass (default: 4)")
     parser.add_argument("--max-queue", type=int, default=64, metavar="N", help="sequences that may wait (default: 64)")
     parser.add_argument("--max-body", type=int, default=4 << 20, metavar="BYTES", help="of a request (default: 4 MiB)")
@@ -29,7 +36,7 @@ def run(args: argparse.Namespace) -> None:
     try:
         import uvicorn
 
-        from foretree.server.app import Settings, create_app
+        from foretree.server.app import ServerOptions, create_app
     except ModuleNotFoundError as error:
         raise ForetreeError(
             f"serving needs {error.name}: install foretree with its serve extra, as in `pip install '.[serve]'`"
@@ -38,25 +45,32 @@ def run(args: argparse.Namespace) -> None:
     key = os.environ.get("FORETREE_API_KEY") if args.api_key is None else args.api_key
     if key == "":
         raise ForetreeError("the API key is empty")
-    settings = Settings(
+    options = ServerOptions(
         name=args.name or Path(args.bundle).resolve().name,
         api_key=key,
         capacity=args.max_sequences + whole_number("--max-queue", args.max_queue, 0, 4096),
+        origins=list(map(_origin, args.allow_origin or [])),
         max_body=whole_number("--max-body", args.max_body, 1),
     )
     with (
         _listen(args.host, whole_number("--port", args.port, 0, 65535)) as listener,
         load_model(args, args.max_sequences) as model,
     ):
-        with model._scheduler.exclusive() as loop:
-            loop.warm_up()
+        internals_of(model).warm_up()
         host, port = listener.getsockname()[:2]
+        options = dataclasses.replace(options, on_loopback=ipaddress.ip_address(host).is_loopback)
         config = uvicorn.Config(
-            create_app(model, settings), log_level="warning", timeout_graceful_shutdown=GRACE_SECONDS
+            create_app(model, options), log_level="warning", timeout_graceful_shutdown=GRACE_SECONDS
         )
-        print(f"Serving {settings.name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1", file=sys.stderr)
+        print(f"Serving {options.name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1", file=sys.stderr)
         with suppress(KeyboardInterrupt):  # uvicorn raises the signal again once it has shut down
             uvicorn.Server(config).run([listener])
+
+
+def _origin(text: str) -> str:
+    if not re.fullmatch(r"\*|null|\w[\w+.-]*://[^/\s]+/?", text):
+        raise ForetreeError(f"--allow-origin must be like https://example.org or http://localhost:3000, not {text!r}")
+    return text.removesuffix("/").lower()
 
 
 def _listen(host: str, port: int) -> socket.socket:

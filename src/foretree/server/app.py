@@ -8,15 +8,17 @@ from typing import TypeVar
 
 import prometheus_client
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from foretree.runtime.errors import brief
-from foretree.runtime.model import Model
+from foretree.runtime.model import Model, internals_of
 from foretree.server.choices import chat_choices, completion_choices, prompts_of
-from foretree.server.errors import ApiError, json_response
-from foretree.server.exchange import Admission, Exchange
+from foretree.server.errors import ApiError, json_response, server_fault
+from foretree.server.generation import Admission, GenerationResponse
 from foretree.server.metrics import Metrics
+from foretree.server.origins import refuse_pages
 from foretree.server.replies import ChatReply, CompletionReply
 from foretree.server.requests import ChatRequest, CompletionRequest, Generation, parse
 from foretree.server.tools import ToolDialect
@@ -25,34 +27,38 @@ T = TypeVar("T", bound=Generation)
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerOptions:
     name: str
     api_key: str | None
     capacity: int  # sequences, running and waiting
     max_body: int
+    origins: list[str]  # whose pages may use it
+    on_loopback: bool = True
 
 
-def create_app(model: Model, settings: Settings) -> FastAPI:
-    metrics, dialect, spell = Metrics(), ToolDialect(model), model._tokenizer.spelling
-    admission = Admission(settings.capacity, metrics)
-    card = {"id": settings.name, "object": "model", "created": int(time.time()), "owned_by": "foretree"}
+def create_app(model: Model, options: ServerOptions) -> FastAPI:
+    metrics, dialect, spell = Metrics(), ToolDialect(model), internals_of(model).tokenizer.spelling
+    admission = Admission(options.capacity, metrics)
+    card = {"id": options.name, "object": "model", "created": int(time.time()), "owned_by": "foretree"}
 
     async def authorise(request: Request) -> None:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        if settings.api_key and not (
-            scheme.lower() == "bearer" and secrets.compare_digest(key.encode("latin-1"), settings.api_key.encode())
+        if not options.api_key:  # a page cannot know a key
+            refuse_pages(request.headers, options.origins, options.on_loopback)
+        elif not (
+            scheme.lower() == "bearer" and secrets.compare_digest(key.encode("latin-1"), options.api_key.encode())
         ):
             raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
 
     def require_model(name: str | None) -> None:
-        if name not in (None, settings.name, model._manifest.target.source):
+        if name not in (None, options.name, model.info.name):
             raise ApiError(
-                404, f"there is no model {brief(name)}; this server has {settings.name!r}", "model", "model_not_found"
+                404, f"there is no model {brief(name)}; this server has {options.name!r}", "model", "model_not_found"
             )
 
     async def read(kind: type[T], request: Request) -> T:
         try:
-            body = parse(kind, await _limited_body(request, settings.max_body))
+            body = parse(kind, await _limited_body(request, options.max_body))
             require_model(body.model)
         except ApiError as error:
             metrics.requests.labels(error.status).inc()
@@ -64,14 +70,14 @@ def create_app(model: Model, settings: Settings) -> FastAPI:
     @guarded.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
         body = await read(ChatRequest, request)
-        reply = ChatReply(settings.name, spell, body.top_logprobs or 0)
-        return Exchange(body, body.n, functools.partial(chat_choices, model, dialect, body), reply, admission)
+        reply = ChatReply(options.name, spell, body.top_logprobs or 0)
+        return GenerationResponse(body, body.n, functools.partial(chat_choices, model, dialect, body), reply, admission)
 
     @guarded.post("/v1/completions")
     async def complete(request: Request) -> Response:
         body = await read(CompletionRequest, request)
-        reply, count = CompletionReply(settings.name, spell, body.logprobs or 0), body.n * len(prompts_of(body))
-        return Exchange(body, count, functools.partial(completion_choices, model, body), reply, admission)
+        reply, count = CompletionReply(options.name, spell, body.logprobs or 0), body.n * len(prompts_of(body))
+        return GenerationResponse(body, count, functools.partial(completion_choices, model, body), reply, admission)
 
     @guarded.get("/v1/models")
     async def models() -> Response:
@@ -93,6 +99,8 @@ def create_app(model: Model, settings: Settings) -> FastAPI:
         return json_response({"status": "ok"})
 
     app.include_router(guarded)
+    if options.origins:
+        app.add_middleware(CORSMiddleware, allow_origins=options.origins, allow_methods=["*"], allow_headers=["*"])
     for kind in ApiError, HTTPException, Exception:
         app.add_exception_handler(kind, _error_response)
     return app
@@ -101,7 +109,7 @@ def create_app(model: Model, settings: Settings) -> FastAPI:
 async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(error.status_code, f"{error.detail}: {request.method} {brief(request.url.path)}")
-    return (error if isinstance(error, ApiError) else ApiError(500, "the server failed; its log says why")).response()
+    return (error if isinstance(error, ApiError) else server_fault()).response()
 
 
 async def _limited_body(request: Request, most: int) -> bytes:

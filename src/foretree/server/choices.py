@@ -1,13 +1,14 @@
-"""Turns a request into running choices, each a stream of pieces."""
+"""Turns a request into running choices, each a stream of deltas."""
 
 import functools
+import threading
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any
 
 from foretree.runtime.model import Model
-from foretree.runtime.results import Chunk, Stats
+from foretree.runtime.request.results import Chunk, Stats
 from foretree.server.errors import ApiError
 from foretree.server.requests import ChatRequest, CompletionRequest, Function, Tool
 from foretree.server.tools import CallFinder, ToolDialect, call_schema
@@ -16,7 +17,7 @@ Chunks = AsyncGenerator[Chunk, None]
 
 
 @dataclass
-class Piece:
+class Delta:
     text: str = ""
     tokens: list[int] = field(default_factory=list)
     logprobs: list[dict[int, float]] | None = None
@@ -25,10 +26,10 @@ class Piece:
     stats: Stats = field(default_factory=Stats)
 
     @classmethod
-    def of(cls, chunk: Chunk) -> "Piece":
+    def of(cls, chunk: Chunk) -> "Delta":
         return cls(chunk.text, chunk.tokens, chunk.logprobs, [], chunk.finish_reason, chunk.stats)
 
-    def extend(self, later: "Piece") -> None:
+    def extend(self, later: "Delta") -> None:
         self.text += later.text
         self.tokens += later.tokens
         self.logprobs = None if later.logprobs is None else (self.logprobs or []) + later.logprobs
@@ -36,7 +37,7 @@ class Piece:
         self.finish_reason, self.stats = later.finish_reason, later.stats
 
 
-Choice = AsyncGenerator[Piece, None]
+Choice = AsyncGenerator[Delta, None]
 
 
 def prompts_of(request: CompletionRequest) -> list[Any]:
@@ -44,21 +45,21 @@ def prompts_of(request: CompletionRequest) -> list[Any]:
     return [prompt] if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int) else list(prompt)
 
 
-def completion_choices(model: Model, request: CompletionRequest) -> list[Choice]:
+def completion_choices(model: Model, request: CompletionRequest, cancel: threading.Event) -> list[Choice]:
     return [
-        _plain(model.astream(prompt, logprobs=request.logprobs, **request.options(choice)))
+        _plain(model.astream(prompt, logprobs=request.logprobs, cancel=cancel, **request.options(choice)))
         for prompt in prompts_of(request)
         for choice in range(request.n)
     ]
 
 
-def chat_choices(model: Model, dialect: ToolDialect, request: ChatRequest) -> list[Choice]:
+def chat_choices(model: Model, dialect: ToolDialect, request: ChatRequest, cancel: threading.Event) -> list[Choice]:
     if request.top_logprobs is not None and not request.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
     functions = _callable_functions(request)
     messages, tools = dialect.prompt(request.messages, request.tools if functions else [])
-    shared = {"tools": tools, "chat_template_kwargs": request.chat_template_kwargs}
-    shared |= {"logprobs": (request.top_logprobs or 0) if request.logprobs else None}  # type: ignore[dict-item]
+    shared: dict[str, Any] = {"tools": tools, "chat_template_kwargs": request.chat_template_kwargs, "cancel": cancel}
+    shared |= {"logprobs": (request.top_logprobs or 0) if request.logprobs else None}
     choices = []
     for choice in range(request.n):
         options = request.options(choice) | shared
@@ -92,7 +93,7 @@ def _callable_functions(request: ChatRequest) -> list[Function]:
 async def _plain(chunks: Chunks) -> Choice:
     async with aclosing(chunks):
         async for chunk in chunks:
-            yield Piece.of(chunk)
+            yield Delta.of(chunk)
 
 
 async def _calling(chunks: Chunks, functions: list[Function], parallel: bool, redo: Chunks | None) -> Choice:
@@ -100,18 +101,18 @@ async def _calling(chunks: Chunks, functions: list[Function], parallel: bool, re
     finder = CallFinder(functions)
     async with aclosing(chunks):
         async for chunk in chunks:
-            piece = Piece.of(chunk)
-            piece.text = finder.feed(chunk.text)
+            delta = Delta.of(chunk)
+            delta.text = finder.feed(chunk.text)
             if chunk.finish_reason:
                 text, calls = finder.finish()
-                piece.text += text
+                delta.text += text
                 if calls and redo:
-                    piece.finish_reason = None
-                    yield piece
-                    async with aclosing(_calling(redo, functions, parallel, None)) as pieces:
-                        async for piece in pieces:
-                            yield piece
+                    delta.finish_reason = None
+                    yield delta
+                    async with aclosing(_calling(redo, functions, parallel, None)) as deltas:
+                        async for delta in deltas:
+                            yield delta
                     return
                 if calls:
-                    piece.calls, piece.finish_reason = calls if parallel else calls[:1], "tool_calls"
-            yield piece
+                    delta.calls, delta.finish_reason = calls if parallel else calls[:1], "tool_calls"
+            yield delta

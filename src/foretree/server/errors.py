@@ -18,6 +18,10 @@ class ApiError(Exception):
         return json_response(self.body, self.status, headers.get(self.status))
 
 
+def server_fault() -> ApiError:
+    return ApiError(500, "the server failed; its log says why")
+
+
 def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     """In ASCII, so that even a lone surrogate from a request can be quoted back."""
     return Response(json.dumps(body), status, headers, "application/json")

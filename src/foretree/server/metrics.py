@@ -2,7 +2,7 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from foretree.server.choices import Piece
+from foretree.server.choices import Delta
 
 SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
 TOTALS = {
@@ -11,6 +11,7 @@ TOTALS = {
     "rounds": "Passes of the target that emitted tokens",
     "drafted": "Guesses that the target checked",
     "accepted": "Guesses that were right",
+    "drafter_failures": "Drafters that failed, and were dismissed from a request",
 }
 
 
@@ -29,10 +30,10 @@ class Metrics:
         )
         self._whole = Histogram("foretree_sequence_seconds", "Time to a last token", buckets=SECONDS, registry=registry)
 
-    def count(self, piece: Piece) -> None:
-        self.generated.inc(len(piece.tokens))
-        if piece.finish_reason:
+    def count(self, delta: Delta) -> None:
+        self.generated.inc(len(delta.tokens))
+        if delta.finish_reason:
             for name, total in self._totals.items():
-                total.inc(getattr(piece.stats, name))
-            self._first.observe(piece.stats.first_token_seconds)
-            self._whole.observe(piece.stats.seconds)
+                total.inc(getattr(delta.stats, name))
+            self._first.observe(delta.stats.first_token_seconds)
+            self._whole.observe(delta.stats.seconds)

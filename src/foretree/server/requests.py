@@ -3,7 +3,7 @@
 import json
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, FailFast, Field, ValidationError, model_validator
 
 from foretree.server.errors import ApiError
 
@@ -12,6 +12,7 @@ MAX_LOGPROBS = 20
 MAX_STOPS = 64
 
 Logprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+Ids = Annotated[list[int], FailFast()]  # or each of a million bad items would get an error of its own
 
 
 class Body(BaseModel):
@@ -48,8 +49,8 @@ class Sampling(Body):
     top_k: int | None = None
     top_p: float | None = None
     min_p: float | None = None
-    stop: str | Annotated[list[str], Field(max_length=MAX_STOPS)] | None = None
-    stop_token_ids: list[int] | None = None
+    stop: str | Annotated[list[str], Field(max_length=MAX_STOPS), FailFast()] | None = None
+    stop_token_ids: Ids | None = None
     ignore_eos: bool | None = None
     repetition_penalty: float | None = None
     frequency_penalty: float | None = None
@@ -57,7 +58,7 @@ class Sampling(Body):
     logit_bias: dict[str, float] | None = None
     regex: str | None = None
     grammar: str | None = None
-    drafter: str | list[str] = "auto"
+    drafter: str | Annotated[list[str], FailFast()] = "auto"
     verify: str | None = None
 
 
@@ -83,7 +84,7 @@ class Generation(Sampling):
 
 
 class CompletionRequest(Generation):
-    prompt: str | list[int] | list[str] | list[list[int]]
+    prompt: str | Ids | Annotated[list[str], FailFast()] | Annotated[list[Ids], FailFast()]
     max_tokens: int | None = 16
     logprobs: Logprobs | None = None
     echo: Literal[False] = False
@@ -103,16 +104,16 @@ class Tool(Body):
 
 
 class ChatRequest(Generation):
-    messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
+    messages: Annotated[list[dict[str, Any]], Field(min_length=1), FailFast()]
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: Logprobs | None = None
-    tools: list[Tool] = []
+    tools: Annotated[list[Tool], FailFast()] = []
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] | None = None
     store: Literal[False] = False
-    modalities: list[Literal["text"]] = ["text"]
+    modalities: Annotated[list[Literal["text"]], FailFast()] = ["text"]
 
 
 T = TypeVar("T", bound=Body)

@@ -34,7 +34,7 @@ class ToolDialect:
 
         def shows(messages: list[Message], tools: list[Message] | None) -> bool:
             with suppress(ForetreeError):
-                return "zq" in model._tokenizer.decode(model.tokenize(messages, tools=tools))
+                return "zq" in model.detokenize(model.tokenize(messages, tools=tools))
             return False
 
         self._lists_tools = shows([question], [{"type": "function", "function": tool}])

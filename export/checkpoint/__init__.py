@@ -1,0 +1,1 @@
+"""Reading a Hugging Face checkpoint: its files, weights, tokenizer and draft."""

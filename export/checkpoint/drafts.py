@@ -1,0 +1,133 @@
+"""Works out what `draft` names: a model, a model that fills masks, a head, or the target itself."""
+
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from foretree.export.checkpoint.files import Checkpoint
+from foretree.export.checkpoint.source import SourceModel, spec_of
+from foretree.models.causal import FINAL
+from foretree.models.config import Config, UnsupportedModelError
+from foretree.models.heads import build_head, is_head
+from foretree.models.heads.base import Head, LayerHead, StagedHead, without_layers
+from foretree.models.heads.exits import Exits
+from foretree.runtime.bundle.manifest import DraftSpec
+from foretree.runtime.checks import HUB_NAME, path_of
+from foretree.runtime.errors import ForetreeError
+
+SELF = re.compile(r"self:(exit|skip(?:=([1-8]))?)")
+FINGERPRINT = "foretree_target_fingerprint"  # in the config of a head that `train` wrote
+
+
+@dataclass(frozen=True)
+class Draft:
+    spec: DraftSpec
+    model: SourceModel | None = None  # if it is a language model of its own
+    to_target: NDArray[np.int32] | None = None  # if a head has a reduced vocabulary
+    skip_sets: int = 0  # to search for
+    revision: str | None = None
+
+
+def open_draft(name: str | os.PathLike[str], target: SourceModel, progress: bool) -> Draft:
+    """Whatever reads the target's states gets attached to it."""
+    path_of("draft", name)
+    if isinstance(name, str) and name.startswith("self:"):
+        return _open_self(name, target)
+    checkpoint = Checkpoint(name, progress)
+    try:
+        if _may_be_head(checkpoint) and is_head({key: entry.shape for key, entry in checkpoint.entries.items()}):
+            return _open_head(checkpoint, target)
+        return _open_model(checkpoint, target)
+    except UnsupportedModelError as error:
+        raise ForetreeError(f"{checkpoint.source} cannot draft for {target.checkpoint.source}: {error}") from error
+
+
+def _open_self(name: str, target: SourceModel) -> Draft:
+    if not (parsed := SELF.fullmatch(name)):
+        raise ForetreeError(f"draft {name!r} is none of self:exit, self:skip, and self:skip=N with N from 1 to 8")
+    sizes, kind = target.sizes, parsed[1][:4]
+    if sizes.layers < 3:
+        raise ForetreeError(f"{target.checkpoint.source} has too few layers to skip any")
+    count = 0 if kind == "exit" else int(parsed[2] or 1)
+    if count != 1:
+        reader = Head([FINAL], sizes.hidden, without_layers(sizes)) if count else Exits(sizes)
+        target.attach(reader, target.checkpoint)
+    return Draft(DraftSpec.model_validate(target.spec | {"kind": kind}), skip_sets=count)
+
+
+def _may_be_head(checkpoint: Checkpoint) -> bool:
+    """Or else an unsupported model is refused before its weights arrive."""
+    config = checkpoint.config
+    layers = config.get("num_hidden_layers", config.get("n_layer"))
+    return (
+        "medusa_num_heads" in config
+        or not isinstance(layers, int)
+        or layers <= 4
+        or not ((checkpoint.folder / "tokenizer.json").exists())
+    )
+
+
+def _open_model(checkpoint: Checkpoint, target: SourceModel) -> Draft:
+    model, config = SourceModel(checkpoint, target.sizes.context), Config(checkpoint.config)
+    config.require("spd_type", "pard")
+    spec: dict[str, Any] = model.spec
+    if config.has("pard_token"):
+        if not 0 <= (mask := config.get("pard_token", int)) < model.sizes.vocabulary:
+            raise UnsupportedModelError(f"its pard_token, {mask}, is no token")
+        spec = spec | {"kind": "pard", "mask_token": mask}
+    return Draft(DraftSpec.model_validate(spec), model, revision=checkpoint.revision)
+
+
+def _open_head(checkpoint: Checkpoint, target: SourceModel) -> Draft:
+    shapes = {name: entry.shape for name, entry in checkpoint.entries.items()}
+    head = build_head(checkpoint.config, shapes, target.sizes)
+    _require_made_for(Config(checkpoint.config), target)
+    if isinstance(head, LayerHead) and _copies_embedding(checkpoint, target):
+        del shapes["embed_tokens.weight"]
+        head = build_head(checkpoint.config, shapes, target.sizes)
+    target.attach(head, checkpoint)
+    target.parameters.report_unused(head, checkpoint)
+    spec = spec_of(head, head.dimensions, checkpoint.name, head.kind)
+    spec |= {"kind": head.kind, "stages": head.stages if isinstance(head, StagedHead) else 0}
+    to_target = _vocabulary_of(checkpoint, head.dimensions.vocabulary, target) if "d2t" in shapes else None
+    return Draft(DraftSpec.model_validate(spec), to_target=to_target, revision=checkpoint.revision)
+
+
+def _require_made_for(config: Config, target: SourceModel) -> None:
+    """By all that the head says of its target, beyond the shapes."""
+    verifier = Config(Config(config.get("speculators_config", dict, {})).get("verifier", dict, {}))
+    named = verifier.get("name_or_path", str, "") or config.get("base_model_name_or_path", str, "")
+    if config.has(FINGERPRINT):
+        if config.get(FINGERPRINT, str) != target.fingerprint:
+            raise UnsupportedModelError(f"it was trained on other weights, those of {named or 'another model'}")
+        return
+    classes, own = verifier.get("architectures", list, []), target.checkpoint.config.get("architectures")
+    if classes and own and own[0] not in classes:
+        raise UnsupportedModelError(f"it was made for a {classes[0]}, not a {own[0]}")
+    # A folder may be called anything, and mirrors put their own words before a model's name.
+    if target.checkpoint.on_hub and (parsed := HUB_NAME.fullmatch(named)) and parsed["owner"]:
+        theirs, ours = (name.rpartition("/")[2].lower() for name in (named, target.checkpoint.name))
+        if not (theirs.endswith(ours) or ours.endswith(theirs)):
+            raise UnsupportedModelError(f"it was made for {named}; if that is the same model, export from a folder")
+
+
+def _copies_embedding(checkpoint: Checkpoint, target: SourceModel) -> bool:
+    if "embed_tokens.weight" not in checkpoint.entries:
+        return False
+    theirs = target.parameters.value_of(target.model.parts.embedding.weight)
+    own = checkpoint.tensor("embed_tokens.weight")
+    return torch.equal(own, theirs.to(own.dtype))
+
+
+def _vocabulary_of(checkpoint: Checkpoint, size: int, target: SourceModel) -> NDArray[np.int32]:
+    if checkpoint.entries["d2t"][1:] not in [("I64", (size,)), ("I32", (size,))]:
+        raise UnsupportedModelError(f"its d2t must be {size} whole numbers")
+    tokens = checkpoint.tensor("d2t") + torch.arange(size)
+    if tokens.min() < 0 or tokens.max() >= target.sizes.vocabulary:
+        raise UnsupportedModelError(f"its d2t names tokens outside the vocabulary of {target.sizes.vocabulary}")
+    return tokens.int().numpy()

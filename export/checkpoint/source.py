@@ -1,0 +1,81 @@
+"""A language model that is about to be exported: its checkpoint, architecture and tokenizer."""
+
+import dataclasses
+import functools
+import hashlib
+from typing import Any
+
+import torch
+from torch import nn
+
+from foretree.export.checkpoint.files import Checkpoint
+from foretree.export.checkpoint.parameters import Parameters
+from foretree.export.checkpoint.tokenizer import read_tokenizer
+from foretree.models import build_model
+from foretree.models.base import Dimensions
+from foretree.models.causal import OUTPUT, CausalModel
+from foretree.models.config import UnsupportedModelError
+from foretree.models.heads.base import Head
+from foretree.runtime.errors import ForetreeError
+
+
+class SourceModel:
+    """Making one reads only the small files. `model`, and all that depends on it, fetches the weights."""
+
+    def __init__(self, checkpoint: Checkpoint, context: int | None) -> None:
+        self.checkpoint = checkpoint
+        try:
+            self._as_configured = build_model(checkpoint.config, context)
+        except UnsupportedModelError as error:
+            raise ForetreeError(f"{checkpoint.source}: {error}") from error
+        self.sizes = self._as_configured.dimensions
+        self.tokenizer = read_tokenizer(checkpoint)
+        self.head: Head | None = None
+
+    @property
+    def model(self) -> CausalModel:
+        return self._loaded[0]
+
+    @property
+    def parameters(self) -> Parameters:
+        return self._loaded[1]
+
+    @property
+    def spec(self) -> dict[str, Any]:
+        """Without any head."""
+        return self._loaded[2]
+
+    @property
+    def fingerprint(self) -> str:
+        """Tells a model from its fine-tunes, in whichever type it is stored."""
+        parts, digest = self.model.parts, hashlib.sha256()
+        for placeholder in [parts.norm.weight, *parts.blocks[-1].parameters()]:
+            digest.update(self.parameters.value_of(placeholder).bfloat16().view(torch.int16).numpy().data)
+        return digest.hexdigest()[:16]
+
+    def attach(self, head: Head, checkpoint: Checkpoint) -> None:
+        """The two become one module, so that a trace can hold weights of both."""
+        self.parameters.add(head, checkpoint, prefix="draft.")
+        self.model.add_module("draft", head)
+        self.head = head
+
+    @functools.cached_property
+    def _loaded(self) -> tuple[CausalModel, Parameters, dict[str, Any]]:
+        """As in transformers, the stored tensors decide whether the output matrix is tied to the embedding."""
+        model, checkpoint, parameters, aliases = self._as_configured, self.checkpoint, Parameters(), {}
+        if model.lm_head is None:
+            table = next(name for name, own in model.named_parameters() if own is model.parts.embedding.weight)
+            stored = [checkpoint.first_of(model.stored_names(name)) for name in (table, OUTPUT)]
+            if stored[0] and stored[1] and not checkpoint.holds_equal(stored[0], stored[1]):
+                model.untie()
+            else:
+                aliases[table] = OUTPUT
+        parameters.add(model, checkpoint, aliases=aliases)
+        parameters.report_unused(model, checkpoint)
+        return model, parameters, spec_of(model, self.sizes, checkpoint.name, checkpoint.config["model_type"])
+
+
+def spec_of(module: nn.Module, sizes: Dimensions, source: str, architecture: str) -> dict[str, Any]:
+    """For the manifest."""
+    count = sum(parameter.numel() for parameter in module.parameters())
+    return dataclasses.asdict(sizes) | {"source": source, "architecture": architecture, "parameters": count}

@@ -1,0 +1,50 @@
+"""Turns checkpoint matrices into the kernels' packed form."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from foretree.export.quantize.rounding import CHUNK_WEIGHTS, balance, quantize, rotate
+from foretree.kernels import layout
+
+
+@dataclass(frozen=True)
+class PackedMatrix:
+    values: NDArray[Any]
+    scales: NDArray[np.float16] | None
+    gain: Tensor  # undoes the balancing: one factor for each input, padded like the values
+
+
+def pack_matrix(parts: Sequence[Tensor], gated: bool, bits: int, input_energy: Tensor | None) -> PackedMatrix:
+    """Packs matrices [outputs, inputs] that share their input, side by side."""
+    stacked = parts[0] if len(parts) == 1 else torch.cat(list(parts))
+    order = torch.from_numpy(layout.column_order([len(part) for part in parts], gated))
+    group = layout.group_size(stacked.shape[1])
+    padding = (0, -stacked.shape[1] % group)
+
+    def chunks() -> Iterator[Tensor]:
+        for rows in order.split(layout.round_up(CHUNK_WEIGHTS // stacked.shape[1] + 1, layout.PANEL)):
+            yield stacked[rows].float() * (rows >= 0)[:, None]
+
+    if bits == 32:
+        values = [layout.pack_values(functional.pad(chunk, padding).numpy(), bits) for chunk in chunks()]
+        return PackedMatrix(np.concatenate(values), None, functional.pad(torch.ones(stacked.shape[1]), padding))
+    weight_energy = torch.stack([chunk.square().sum(0) for chunk in chunks()]).sum(0) / len(stacked)
+    factors = balance(torch.ones_like(weight_energy) if input_energy is None else input_energy, weight_energy)
+    values, scales = [], []
+    for chunk in chunks():
+        levels, steps = quantize(rotate(functional.pad(chunk * factors, padding), group), group, bits)
+        values.append(layout.pack_values(levels.numpy(), bits))
+        scales.append(layout.pack_scales(steps.numpy()))
+    return PackedMatrix(np.concatenate(values), np.concatenate(scales), functional.pad(1 / factors, padding))
+
+
+def pack_bias(parts: Sequence[Tensor], gated: bool) -> NDArray[np.float32]:
+    order = torch.from_numpy(layout.column_order([len(part) for part in parts], gated))
+    return (torch.cat(list(parts)).float()[order] * (order >= 0)).numpy()

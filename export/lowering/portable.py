@@ -1,0 +1,288 @@
+"""Lowers a trace to stock ONNX operators, for CUDA, TensorRT and any other consumer.
+
+No node reads a shape, since ONNX Runtime would leave it on the CPU. None splits a tensor unevenly
+either: its CUDA kernel for that copies a table from the host, which a CUDA graph cannot replay.
+"""
+
+import copy
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+from torch.nn import functional
+
+from foretree.export.lowering.builder import Builder
+from foretree.export.lowering.graph_files import Models, make_model, shape_of
+from foretree.export.lowering.portable_weights import PortableWeights
+from foretree.export.lowering.trace import Trace, attributes_of
+from foretree.export.lowering.weights import WeightFile, WeightSource
+from foretree.export.quantize.rounding import BITS
+from foretree.models.operators import DOMAIN
+from foretree.runtime.bundle.constants import CACHE, MAX_PICKS, MAX_ROWS, UPDATED
+
+HALVES = ("keys", "values")
+FP32_PORTS = ("logits", "states", "next_states")  # whatever the precision inside
+HIDDEN = -30000.0  # added to a masked score; finite, so that a padding row that sees nothing gives no NaN
+
+# Where rows go in the caches. These replace the trace's slots, sequences, lengths, mask and moves.
+PLACEMENT: dict[str, tuple[int, list[int | str]]] = {
+    "mask": (TensorProto.BOOL, ["rows", "capacity"]),
+    "window_mask": (TensorProto.BOOL, ["rows", "capacity"]),
+    "order": (TensorProto.INT32, ["rows", "sequences"]),
+    "places": (TensorProto.INT32, ["rows"]),
+    "sources": (TensorProto.INT32, [MAX_PICKS]),
+    "starts": (TensorProto.INT64, ["sequences"]),
+}
+
+
+def lower_to_portable(
+    traces: Mapping[str, Trace], source: WeightSource, file: WeightFile, quant: str, precision: str
+) -> Models:
+    weights = PortableWeights(source, file, precision)
+    return {title: _Lowering(title, trace, weights, BITS[quant]).model() for title, trace in traces.items()}
+
+
+def _rename(nodes: list[onnx.NodeProto], old: str, new: str, side: str) -> None:
+    for names in (getattr(node, side) for node in nodes):
+        names[:] = [new if name == old else name for name in names]
+
+
+class _Lowering:
+    def __init__(self, title: str, trace: Trace, weights: PortableWeights, bits: int) -> None:
+        self.shared = Builder("shared")  # what all layers use
+        self._title, self._trace, self._weights, self._bits = title, trace, weights, bits
+        self._masks: dict[tuple[str, int], str] = {}
+        self._shapes: dict[str, list[Any]] = {
+            port.name: shape_of(port) for port in [*trace.graph.input, *trace.graph.output]
+        }
+
+    def model(self) -> onnx.ModelProto:
+        graph = self._trace.graph
+        lowered = [new for node in graph.node for new in self.lower(node)]
+        nodes = self._with_fp32_ports(self.shared.nodes + lowered)
+        used = {name for node in nodes for name in node.input}
+        inputs = [new for port in graph.input if port.name not in PLACEMENT for new in self.ports(port)]
+        inputs += [helper.make_tensor_value_info(name, *kind) for name, kind in PLACEMENT.items()]
+        outputs = [new for port in graph.output for new in self.ports(port)]
+        initializers = [*graph.initializer, *self._weights.file.initializers.values()]
+        return make_model(nodes, [port for port in inputs if port.name in used], outputs, initializers)
+
+    def _with_fp32_ports(self, nodes: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
+        if (inner := self._weights.data_type) == TensorProto.FLOAT:
+            return nodes
+        ops, graph = Builder("ports"), self._trace.graph
+        for name in {port.name for port in graph.input} & {"states"}:
+            ops.Cast(name, to=inner)
+            _rename(nodes, name, ops.nodes[-1].output[0], "input")
+        for node in nodes:
+            ops.nodes.append(node)
+            for name in set(node.output).intersection(FP32_PORTS):
+                _rename([node], name, f"{name}.narrow", "output")
+                if name != "logits":  # tokens are chosen in fp32
+                    _rename(nodes, name, f"{name}.narrow", "input")
+                ops.nodes.append(helper.make_node("Cast", [f"{name}.narrow"], [name], name, to=TensorProto.FLOAT))
+        return ops.nodes
+
+    def ports(self, port: onnx.ValueInfoProto) -> list[onnx.ValueInfoProto]:
+        if not port.name.startswith(CACHE):
+            return [helper.make_tensor_value_info(port.name, port.type.tensor_type.elem_type, shape_of(port))]
+        cache, suffix, _ = port.name.partition(UPDATED)
+        shape = shape_of(port)[1:]
+        return [
+            helper.make_tensor_value_info(f"{cache}.{half}{suffix}", self._weights.data_type, shape) for half in HALVES
+        ]
+
+    def lower(self, node: onnx.NodeProto) -> list[onnx.NodeProto]:
+        if node.domain != DOMAIN:
+            return [copy.copy(node)]  # its names may change, and other lowerings read the trace too
+        ops = Builder(f"{self._title}.{node.name}")
+        values = getattr(self, f"_{node.op_type.lower()}")(ops, *node.input, **attributes_of(node))
+        for value, name in zip(values, node.output, strict=False):  # the caches have named themselves
+            ops.name(value, name)
+        return ops.nodes
+
+    def _number(self, value: float) -> Any:
+        return np.asarray(value, helper.tensor_dtype_to_np_dtype(self._weights.data_type))
+
+    def _embed(self, ops: Builder, tokens: str, _live: str, table: str, scale: float, exact: int) -> list[str]:
+        x = ops.Gather(self._weights.plain([table]), tokens)
+        return [x if scale == 1 else ops.Mul(x, self._number(scale))]
+
+    def _rms_norm(self, ops: Builder, x: str, weight: str, offset: float, epsilon: float) -> str:
+        return ops.RMSNormalization(
+            x, self._weights.floats(weight, self._weights.source.norm_gain(weight, offset)), epsilon=epsilon
+        )
+
+    def _addnorm(
+        self,
+        ops: Builder,
+        x: str,
+        residual: str,
+        _live: str,
+        picks: str = "",
+        weight: str = "",
+        bias: str = "",
+        *,
+        norm: str,
+        epsilon: float,
+        offset: float,
+        gelu: int,
+    ) -> list[str]:
+        if norm == "layer":
+            x = ops.LayerNormalization(x, *(self._weights.plain([name]) for name in (weight, bias)), epsilon=epsilon)
+        elif weight:
+            x = self._rms_norm(ops, x, weight, offset, epsilon)
+            x = ops.Add(x, self._weights.plain([bias])) if bias else x
+        x = ops.Gelu(x) if gelu else x
+        return [ops.Add(x, ops.Gather(residual, picks) if picks else residual) if residual else x]
+
+    def _gelu(self, ops: Builder, x: str) -> str:
+        return ops.Gelu(x, approximate="tanh")
+
+    def _capped(self, ops: Builder, x: str, cap: float) -> str:
+        return ops.Mul(ops.Tanh(ops.Mul(x, self._number(1 / cap))), self._number(cap))
+
+    def _linear(
+        self,
+        ops: Builder,
+        *inputs: str,
+        parts: int,
+        norm: str,
+        epsilon: float,
+        offset: float,
+        activation: str,
+        cap: float,
+    ) -> list[str]:
+        x, _live, picks, residual, _wanted, norm_weight, norm_bias, *rest = inputs
+        weights, matrices, biases = self._weights, rest[:parts], rest[parts:]
+        shapes = [weights.source.parameters.shapes[name] for name in matrices]
+        columns, count = sum(shape[0] for shape in shapes), shapes[0][1]
+        matrix = None if self._bits == 32 else weights.quantized(matrices, self._bits)
+        if picks:
+            x, residual = ops.Gather(x, picks), residual and ops.Gather(residual, picks)
+        balance = matrix.gain if matrix else 1
+        if norm_weight:
+            gain = weights.floats(f"{ops.prefix}.gain", weights.source.norm_gain(norm_weight, offset) * balance)
+            if norm == "rms":
+                x = ops.RMSNormalization(x, gain, epsilon=epsilon)
+            else:
+                shift = weights.floats(
+                    f"{ops.prefix}.shift", weights.source.parameters.tensor(norm_bias).float() * balance
+                )
+                x = ops.LayerNormalization(x, gain, shift, epsilon=epsilon)
+        elif matrix:
+            x = ops.Mul(x, weights.floats(f"{ops.prefix}.gain", matrix.gain))
+
+        if matrix is None:
+            y = ops.Gemm(x, weights.plain(matrices), transB=1)
+        else:
+            layout = {"axis": 1}
+            if group := matrix.group:
+                if padding := -count % group:
+                    x = ops.Pad(x, [0, 0, 0, padding])
+                x = ops.Reshape(ops.MatMul(ops.Reshape(x, [-1, group]), weights.rotation(group)), [-1, count + padding])
+                layout = {"axis": 0, "block_size": group}
+            y = ops.MatMul(x, ops.DequantizeLinear(matrix.levels, matrix.scales, **layout))
+            if matrix.padded_columns != columns:
+                y = ops.Slice(y, [0], [columns], [1])
+        if biases:
+            y = ops.Add(y, weights.plain(biases))
+        if activation.endswith("glu"):
+            gate, up = ops.several("Split", 2, y, axis=1, num_outputs=2)
+            y = ops.Mul(ops.Mul(gate, ops.Sigmoid(gate)) if activation == "swiglu" else self._gelu(ops, gate), up)
+        elif activation == "gelu":
+            y = self._gelu(ops, y)
+        elif activation == "silu":
+            y = ops.Mul(y, ops.Sigmoid(y))
+        elif cap:
+            y = self._capped(ops, y, cap)
+        return [ops.Add(y, residual) if residual else y]
+
+    @functools.cached_property
+    def _order(self) -> str:
+        """Each sequence's rows, [sequences, rows]."""
+        return self.shared.Transpose("order", perm=[1, 0])
+
+    @functools.cached_property
+    def _positions(self) -> str:
+        return self.shared.Cast(self.shared.Gather("positions", self._order), to=TensorProto.INT64)
+
+    def _additive(self, mask: str, copies: int) -> str:
+        """[sequences, 1, copies * rows, capacity]"""
+        if (mask, copies) not in self._masks:
+            ops = self.shared
+            own = ops.Unsqueeze(ops.Gather(ops.Where(mask, self._number(0), self._number(HIDDEN)), self._order), [1])
+            self._masks[mask, copies] = ops.Concat(*[own] * copies, axis=2) if copies > 1 else own
+        return self._masks[mask, copies]
+
+    def _attention(
+        self,
+        ops: Builder,
+        *inputs: str,
+        heads: int,
+        head_size: int,
+        scale: float,
+        window: int,
+        cap: float,
+        **norm: float,
+    ) -> list[str]:
+        qkv, cache, rope = inputs[:3]
+        kv_heads = self._shapes[cache][2]
+        every_head = ops.Gather(ops.Reshape(qkv, [-1, heads + 2 * kv_heads, head_size]), self._order)
+        every_head = ops.Transpose(every_head, perm=[0, 2, 1, 3])
+        queries, keys, values = (
+            ops.Slice(every_head, [start], [start + count], [1])
+            for start, count in [(0, heads), (heads, kv_heads), (heads + kv_heads, kv_heads)]
+        )
+        if gains := inputs[9:]:
+            queries, keys = self._rms_norm(ops, queries, gains[0], **norm), self._rms_norm(ops, keys, gains[1], **norm)
+        if rope:
+            table = self._trace.buffers[rope]
+            table = functional.pad(table, (0, 0, 0, 0, 0, max(0, MAX_ROWS - len(table))))  # no shorter than any pass
+            angles = [self._weights.floats(f"{rope}.{name}", table[:, at]) for at, name in enumerate(("cos", "sin"))]
+            partial = {"rotary_embedding_dim": 2 * table.shape[2]} if 2 * table.shape[2] < head_size else {}
+            queries, keys = (ops.RotaryEmbedding(x, *angles, self._positions, **partial) for x in (queries, keys))
+        keys, values = (
+            self._scatter(ops, f"{cache}.{half}", x) for half, x in zip(HALVES, (keys, values), strict=True)
+        )
+
+        # The queries that share a key head become rows of it. Otherwise TensorRT copies the cache for each.
+        queries = ops.Reshape(queries, [0, kv_heads, -1, head_size])
+        mask = self._additive("window_mask" if window else "mask", heads // kv_heads)
+        if cap:  # TensorRT refuses the fused form's softcap
+            scores = ops.MatMul(ops.Mul(queries, self._number(scale)), ops.Transpose(keys, perm=[0, 1, 3, 2]))
+            attended = ops.MatMul(ops.Softmax(ops.Add(self._capped(ops, scores, cap), mask)), values)
+        else:
+            attended = ops.Attention(queries, keys, values, mask, scale=scale)
+        attended = ops.Transpose(ops.Reshape(attended, [0, heads, -1, head_size]), perm=[2, 0, 1, 3])
+        return [ops.Gather(ops.Reshape(attended, [-1, heads * head_size]), "places")]
+
+    def _commit(self, ops: Builder, cache: str, *_moves: str) -> list[str]:
+        for half in HALVES:
+            self._scatter(ops, f"{cache}.{half}", ops.Gather(f"{cache}.{half}", "sources", axis=2))
+        return []
+
+    def _scatter(self, ops: Builder, cache: str, rows: str) -> str:
+        """Straight from an input to an output: only then does it work in place."""
+        return ops.name(ops.TensorScatter(cache, rows, "starts", axis=2), cache + UPDATED)
+
+    def _scores(self, ops: Builder, logits: str, noise: str, noise_rows: str, temperatures: str, _live: str) -> str:
+        widths = self._shapes[logits][1], self._shapes[noise][1]
+        terms = logits, ops.Mul(ops.Gather(noise, noise_rows), ops.Unsqueeze(temperatures, [1]))
+        shared = min(widths)  # a draft's vocabulary may be padded differently
+        return ops.Add(
+            *(
+                x if width == shared else ops.Slice(x, [0], [shared], [1])
+                for x, width in zip(terms, widths, strict=True)
+            )
+        )
+
+    def _choose(self, ops: Builder, *inputs: str) -> list[str]:
+        return [ops.Cast(ops.ArgMax(self._scores(ops, *inputs), axis=1, keepdims=0), to=TensorProto.INT32)]
+
+    def _rank(self, ops: Builder, *inputs: str, ranks: int, sharpness: float) -> list[str]:
+        chances, tokens = ops.several("TopK", 2, ops.Softmax(ops.Mul(self._scores(ops, *inputs), sharpness)), [ranks])
+        return [ops.Cast(tokens, to=TensorProto.INT32), chances]

@@ -1,0 +1,101 @@
+"""Stores checkpoint tensors in the forms that stock operators read."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from onnx import TensorProto
+from torch import Tensor
+from torch.nn import functional
+
+from foretree.export.lowering.weights import WeightFile, WeightSource
+from foretree.export.quantize.rounding import CHUNK_WEIGHTS, balance, hadamard, quantize, rotate
+from foretree.runtime.errors import ForetreeError
+
+PRECISIONS = {
+    "fp16": (torch.float16, TensorProto.FLOAT16),
+    "bf16": (torch.bfloat16, TensorProto.BFLOAT16),
+    "fp32": (torch.float32, TensorProto.FLOAT),
+}
+# By group size: what the Hadamard matrix is divided by, so that the rotated inputs are no larger than before.
+DAMPING = {64: 8, 128: 16}
+
+
+@dataclass(frozen=True)
+class QuantizedMatrix:
+    levels: str  # [inputs, columns], both padded
+    scales: str
+    gain: Tensor  # undoes the balancing: one factor for each input
+    group: int  # inputs that are rotated together and share a scale; 0 if each column has one scale
+    padded_columns: int
+
+
+class PortableWeights:
+    def __init__(self, source: WeightSource, file: WeightFile, precision: str) -> None:
+        self.source, self.file = source, file
+        self._precision = precision
+        self._quantized: dict[str, QuantizedMatrix] = {}
+        self._dtype, self.data_type = PRECISIONS[precision]
+
+    def floats(self, name: str, values: Tensor) -> str:
+        if name not in self.file.initializers:
+            values = values.to(self._dtype).contiguous()
+            if not all(bound.isfinite() for bound in values.aminmax()):
+                raise ForetreeError(f"{name} is too large for {self._precision}: export with --precision bf16")
+            self.file.add(name, values.view(torch.uint8).numpy(), self.data_type, values.shape)
+        return name
+
+    def plain(self, names: list[str]) -> str:
+        """The checkpoint's tensors, one above the other. A tied matrix is stored once."""
+        if names[0] not in self.file.initializers:
+            self.floats(names[0], self._stacked(names))
+        return names[0]
+
+    def rotation(self, group: int) -> str:
+        return self.floats(f"hadamard.{group}", hadamard(group) / DAMPING[group])
+
+    def quantized(self, names: list[str], bits: int) -> QuantizedMatrix:
+        if names[0] not in self._quantized:
+            self._quantized[names[0]] = self._quantize(names, bits)
+        return self._quantized[names[0]]
+
+    def _quantize(self, names: list[str], bits: int) -> QuantizedMatrix:
+        matrix = self._stacked(names)
+        count = matrix.shape[1]
+        # The block sizes, and the one form of int8, that every TensorRT takes.
+        group = 0 if bits == 8 else 128 if count % 128 == 0 else 64
+        chunks = matrix.split(CHUNK_WEIGHTS // count + 1)
+        energy = torch.stack([chunk.float().square().sum(0) for chunk in chunks]).sum(0) / len(matrix)
+        factors = balance(
+            torch.ones(count) if (measured := self.source.measured(names[0])) is None else measured, energy
+        )
+        factors /= 2.0 ** round(math.log2(factors.median()))  # so that fp16 sees inputs of their usual size
+
+        def chunk_levels(chunk: Tensor) -> tuple[Tensor, Tensor]:
+            chunk = chunk * factors
+            if group:
+                chunk = rotate(functional.pad(chunk, (0, -count % group)), group) * DAMPING[group]
+            return quantize(chunk, group or count, bits, positive=True)
+
+        padding = (0, -len(matrix) % 8)
+        levels, scales = (
+            functional.pad(torch.cat(parts).T, padding) for parts in zip(*map(chunk_levels, chunks), strict=True)
+        )
+        scales = scales.where(scales > 0, 1)  # their levels are 0
+        if group:
+            nibbles = levels.contiguous().view(torch.uint8).flatten() & 15
+            stored = (nibbles[::2] | nibbles[1::2] << 4).numpy(), TensorProto.INT4, levels.shape
+        else:
+            stored, scales = (levels.numpy(), TensorProto.INT8, levels.shape), scales[0]
+        return QuantizedMatrix(
+            self.file.add(f"{names[0]}.levels", *stored),
+            self.floats(f"{names[0]}.scales", scales),
+            1 / factors,
+            group,
+            levels.shape[1],
+        )
+
+    def _stacked(self, names: list[str]) -> Tensor:
+        parts = list(map(self.source.parameters.tensor, names))
+        self.source.advance(sum(part.numel() for part in parts if part.ndim == 2))
+        return parts[0] if len(parts) == 1 else torch.cat(parts)

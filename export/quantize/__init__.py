@@ -1,0 +1,1 @@
+"""Weight quantization, and the calibration that guides it."""

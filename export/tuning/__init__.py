@@ -1,0 +1,1 @@
+"""Steps that run the finished bundle: choosing skip sets, and warming the drafters' tables."""

@@ -1,0 +1,59 @@
+"""Fills the drafters' tables from the model's own text, so that the first request already gains from them."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from foretree import kernels
+from foretree.export.tuning.prompts import UNFILTERED, everyday_prompts
+from foretree.runtime.bundle.manifest import Manifest
+from foretree.runtime.model import MAX_SEQUENCES, internals_of, load
+from foretree.runtime.policy.gate import TABLES, auto_drafters
+
+MOST_TOKENS = 16384
+MOST_PRODUCTS = 3e13  # parameters times tokens: about a minute and a half on two cores
+TOKENS_PER_PROMPT = 96
+LEAST_CONTEXT = 128
+
+
+def default_tokens(manifest: Manifest) -> int:
+    """0 for a toy model, where "auto" would not use the tables, or where only stock operators could write."""
+    parameters = manifest.target.parameters
+    if "cpu" not in manifest.backends or parameters < 10**7 or manifest.target.context < LEAST_CONTEXT:
+        return 0
+    if not set(TABLES) <= set(auto_drafters(manifest)) or not kernels.instruction_sets():
+        return 0
+    return int(min(MOST_TOKENS, MOST_PRODUCTS / parameters / (4 if manifest.quant == "none" else 1)))
+
+
+def warm_tables(bundle: Path, manifest: Manifest, tokens: int, state: Path, advance: Callable[[int], object]) -> None:
+    prompts, lock, cancel, left = enumerate(everyday_prompts()), threading.Lock(), threading.Event(), tokens
+    backend = "cpu" if "cpu" in manifest.backends else "auto"
+    context = min(manifest.target.context, 512)
+    with load(bundle, backend=backend, context=context, max_sequences=MAX_SEQUENCES) as model:
+
+        def write() -> None:
+            nonlocal left
+            count = 0
+            while not cancel.is_set():
+                with lock:
+                    advance(min(count, max(0, left)))
+                    if (left := left - count) <= 0:
+                        return
+                    seed, text = next(prompts)
+                ids = model.tokenize(internals_of(model).tokenizer.as_question(text))
+                sampling: dict[str, Any] = {"temperature": 0.7, "seed": seed, **UNFILTERED}
+                watching: dict[str, Any] = {"drafter": TABLES, "tree": (), "cancel": cancel}
+                result = model.generate(ids[-context // 2 :], max_tokens=TOKENS_PER_PROMPT, **sampling, **watching)
+                count = max(1, len(result.tokens))
+
+        with ThreadPoolExecutor(MAX_SEQUENCES) as pool:
+            try:
+                for writer in [pool.submit(write) for _ in range(MAX_SEQUENCES)]:
+                    writer.result()
+            finally:
+                cancel.set()
+        model.save_drafter_state(state)
+    state.chmod(0o644)

@@ -1,0 +1,10 @@
+"""Sizes and names that the exporter builds into the graphs, and that the runtime relies on."""
+
+BUCKETS = (1, 4, 8, 16, 32, 128)  # the row counts that a forward pass has static shapes for
+MAX_ROWS = BUCKETS[-1]  # the largest prefill chunk, and the pending slots that a tree mask covers
+MAX_PICKS = 32  # rows of one pass that can have logits
+MAX_TREE = MAX_PICKS - 1  # guesses of one tree, whose root also needs logits
+DEFAULT_CONTEXT = 8192  # tokens, for a model that declares more
+TOP = 8  # of the target's likeliest tokens at each node, that drafters can learn from
+CACHE = "cache."  # begins the name of each cache tensor
+UPDATED = ".updated"  # an output named for an input and this is the same buffer

@@ -1,0 +1,1 @@
+"""Drafters with no weights: they look continuations up in text or in tables."""

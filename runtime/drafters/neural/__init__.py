@@ -1,0 +1,1 @@
+"""Drafters that run a graph: a draft model, a head, or the target with sublayers left out."""

@@ -1,0 +1,79 @@
+"""Drafts with a small model that sees the target's noise: with its whole head, or a trimmed one (FR-Spec)."""
+
+import weakref
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from foretree.kernels.layout import PANEL
+from foretree.runtime.drafters.neural.base import DraftContext, NeuralDrafter, Read, T
+from foretree.runtime.drafters.neural.runner import DraftRunner
+from foretree.runtime.execution.runner import ModelRunner
+from foretree.runtime.request.sequence import Sequence
+from foretree.runtime.tree import Node
+
+FREQUENT_SHARE = 0.25  # of the vocabulary. Tokenizers number their tokens roughly by frequency.
+FOREIGN_SHARE = 0.35  # of recent tokens being infrequent, past which the whole head is used
+
+
+def open_draft_model(context: DraftContext) -> DraftRunner:
+    return DraftRunner(context.open_runner(ModelRunner), context.noise, context.vocabulary)
+
+
+class ModelDrafter(NeuralDrafter):
+    name = "model"
+
+    def __init__(self, runner: DraftRunner) -> None:
+        super().__init__(runner.vocabulary)
+        self.runner = runner
+
+    def run(self, nodes: list[Node], read: Read[T]) -> Mapping[Node, T]:
+        buffers = self.runner.model.buffers
+        if wanted := buffers.get("wanted"):  # only our kernels can skip a part of the head
+            self._mark(wanted.host, nodes)
+        asked = self.runner.run(nodes)
+        return dict(zip(asked, read(buffers, len(asked)), strict=True))
+
+    def observe(self, root: Node, emitted: list[int]) -> None:
+        self.runner.commit(root, emitted)
+
+    def step_seconds(self, nodes: list[Node]) -> float:
+        return self.runner.step_seconds(nodes)
+
+    def lag_seconds(self, sequence: Sequence) -> float:
+        return self.runner.lag_seconds(sequence)
+
+    def catch_up(self, sequence: Sequence) -> None:
+        self.runner.catch_up(sequence)
+
+    def reset(self) -> None:
+        self.runner.reset()
+
+    def _mark(self, wanted: NDArray[np.bool_], nodes: list[Node]) -> None:
+        wanted[:] = True
+
+
+class TrimmedDrafter(ModelDrafter):
+    """Scores the frequent tokens, and those near any that the sequence holds."""
+
+    name = "trimmed"
+
+    def __init__(self, runner: DraftRunner) -> None:
+        super().__init__(runner)
+        self._marks: weakref.WeakKeyDictionary[Sequence, tuple[int, NDArray[np.bool_], bool]] = (
+            weakref.WeakKeyDictionary()
+        )
+
+    def _mark(self, wanted: NDArray[np.bool_], nodes: list[Node]) -> None:
+        wanted[:] = False
+        frequent = int(len(wanted) * FREQUENT_SHARE) + 1
+        for sequence in {node.sequence for node in nodes}:
+            tokens = self.runner.tokens_of(sequence)
+            read, blocks, foreign = self._marks.get(sequence) or (0, np.arange(len(wanted)) < frequent, False)
+            if read < len(tokens):
+                blocks[[token // PANEL for token in tokens[read:]]] = True
+                recent = tokens[-48:]
+                foreign = sum([token >= frequent * PANEL for token in recent]) > FOREIGN_SHARE * len(recent)
+                self._marks[sequence] = len(tokens), blocks, foreign
+            wanted |= True if foreign else blocks

@@ -1,0 +1,114 @@
+"""Runs a draft model or head over the nodes of trees, and keeps its KV cache in step with each sequence."""
+
+import math
+import weakref
+from dataclasses import dataclass, field
+
+from foretree.runtime.cache.keys import CacheKey
+from foretree.runtime.cache.kv_cache import Row, SequenceCache
+from foretree.runtime.drafters.neural.vocabulary import VocabularyMap
+from foretree.runtime.errors import EngineError
+from foretree.runtime.execution.runner import ModelRunner
+from foretree.runtime.request.sequence import Sequence
+from foretree.runtime.sampling.noise import Noise
+from foretree.runtime.tree import Node
+
+MAX_INLINE_PREFILL = 16  # uncached tokens that simply join a round's first drafting step
+
+
+@dataclass
+class _DraftState:
+    cache: SequenceCache
+    sequence: "weakref.ref[Sequence]"
+    tokens: list[int]  # the sequence's, in the draft's vocabulary
+    translated: tuple[int, int]  # how many of the sequence's tokens have become how many of those
+    slots: dict[Node | None, list[int]] = field(default_factory=dict)  # of this round
+
+    def uncached(self) -> list[int]:
+        return self.tokens[self.cache.length :]
+
+
+class DraftRunner:
+    def __init__(self, model: ModelRunner, noise: Noise, vocabulary: VocabularyMap, first: int = 0) -> None:
+        """The draft's text begins at the sequence's token number `first`. Its state depends on those before, too."""
+        self.model, self.vocabulary = model, vocabulary
+        self._kv_cache, self._noise, self._first = model.kv_cache, noise, first
+        self._states: dict[int, _DraftState] = {}  # by the index of the sequence's cache, which is the target's
+
+    def run(self, nodes: list[Node]) -> list[Node]:
+        """One pass. Returns the nodes that found room in it, in the order of their outputs."""
+        model, kv_cache, rows, asked = self.model, self._kv_cache, list[Row](), list[Node]()
+        for node in sorted(nodes, key=lambda node: node.sequence.cache.index):
+            state = self._state(node.sequence)
+            cache, slots = state.cache, state.slots
+            if node.parent is None:
+                if len(uncached := state.uncached()) > 1 and len(uncached) + len(rows) + len(nodes) > model.max_rows:
+                    model.prefill(cache, uncached[:-1])
+                slots.clear()
+                kv_cache.begin(cache)
+                pieces, parent = state.uncached(), -1
+            elif node.parent in slots:
+                pieces, parent = self.vocabulary.to_draft([node.token]), slots[node.parent][-1]
+            else:
+                continue
+            depths = cache.pending.depths
+            before = cache.length + (depths[parent] + 1 if parent >= 0 else 0)
+            if before + len(pieces) > kv_cache.context or max(len(rows), len(depths)) + len(pieces) > model.max_rows:
+                continue
+            slots[node] = [parent := kv_cache.open(cache, piece, parent) for piece in pieces]
+            rows += [Row(cache, slot, slot == parent) for slot in slots[node]]
+            asked.append(node)
+        if asked:
+            self._noise.prepare_choices(asked, model.buffers)
+            model.run(rows)
+            if kv_cache.layout.keeps_nan and math.isnan(model.buffers["chances"].host[: len(asked)].sum()):
+                kv_cache.scrub()
+                raise EngineError(f"the logits of {model.spec.source} are NaN")
+        return asked
+
+    def commit(self, root: Node, emitted: list[int]) -> None:
+        state = self._state(root.sequence)
+        if root in state.slots:
+            path = [slot for node, _ in root.follow(emitted) for slot in state.slots.get(node, [])]
+            self._kv_cache.commit({state.cache: path})
+        state.slots.clear()
+
+    def step_seconds(self, nodes: list[Node]) -> float:
+        """Uncached tokens are left out: they cost the same whenever they are read."""
+        lengths = [len(sequence.tokens) for sequence in {node.sequence for node in nodes}]
+        return self.model.latency.seconds(len(nodes), lengths)
+
+    def lag_seconds(self, sequence: Sequence) -> float:
+        model, state = self.model, self._state(sequence)
+        if (length := len(state.tokens)) > self._kv_cache.context:
+            return math.inf
+        if (uncached := length - state.cache.length) <= MAX_INLINE_PREFILL:
+            return 0.0
+        return model.latency.seconds(model.max_rows, [length - uncached // 2]) * uncached / model.max_rows
+
+    def catch_up(self, sequence: Sequence) -> None:
+        state = self._state(sequence)
+        uncached = state.uncached()[:-1]
+        # Even chunks, so that no remainder is left to slow the first round down.
+        chunks = math.ceil(len(uncached) / self.model.max_rows)
+        self.model.prefill(state.cache, uncached[: math.ceil(len(uncached) / chunks)])
+
+    def tokens_of(self, sequence: Sequence) -> list[int]:
+        return self._state(sequence).tokens
+
+    def reset(self) -> None:
+        self._kv_cache.clear()
+
+    def _state(self, sequence: Sequence) -> _DraftState:
+        index, count = sequence.cache.index, len(sequence.tokens)
+        state = self._states.get(index)
+        if state is None or state.sequence() is not sequence or state.cache.owner is not sequence:
+            self._states.pop(index, None)
+            tokens = self.vocabulary.to_draft(sequence.tokens[self._first :])
+            digest = b"".join(token.to_bytes(8) for token in sequence.tokens[: self._first])
+            cache = self._kv_cache.acquire(CacheKey(tokens[:-1], digest), sequence, [self._kv_cache.sequences[index]])
+            state = self._states[index] = _DraftState(cache, weakref.ref(sequence), tokens, (count, len(tokens)))
+        elif state.translated[0] < count:
+            state.tokens[state.translated[1] :] = self.vocabulary.to_draft(sequence.tokens[state.translated[0] :])
+            state.translated = count, len(state.tokens)
+        return state

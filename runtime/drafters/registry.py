@@ -1,0 +1,102 @@
+"""The registry of a model's built-in drafters: finding them by name, and saving what they have learned."""
+
+from pathlib import Path
+
+from foretree.runtime.bundle.archives import Arrays, Section, read_archive, write_archive
+from foretree.runtime.bundle.manifest import TOKENIZER, Manifest
+from foretree.runtime.checks import choice
+from foretree.runtime.drafters.base import Drafter, LearningDrafter
+from foretree.runtime.drafters.lookup.forced import ForcedDrafter
+from foretree.runtime.drafters.lookup.lookahead import JacobiDrafter, LookaheadDrafter
+from foretree.runtime.drafters.lookup.ngram import NgramDrafter
+from foretree.runtime.drafters.lookup.phrases import PhraseDrafter
+from foretree.runtime.drafters.lookup.prompt_lookup import CopyDrafter, LookupDrafter
+from foretree.runtime.drafters.lookup.recycling import RecyclingDrafter
+from foretree.runtime.drafters.lookup.suffix import HistoryDrafter, SuffixDrafter
+from foretree.runtime.drafters.neural.base import NeuralDrafter
+from foretree.runtime.drafters.neural.draft_model import ModelDrafter, TrimmedDrafter
+from foretree.runtime.drafters.neural.kinds import KINDS
+from foretree.runtime.errors import ForetreeError, brief
+from foretree.runtime.request.options import Options
+
+MAX_CHOSEN = 256  # names and objects in one request
+NO_DRAFT = "this bundle has no draft model: export it with --draft"
+ABSENT = dict.fromkeys(KINDS, "this bundle holds no such drafter: export it with --draft")
+ABSENT |= {"model": NO_DRAFT, "trimmed": NO_DRAFT, "phrases": NO_DRAFT, "corpus": "no corpus was given at load"}
+
+
+class DrafterRegistry:
+    def __init__(self, manifest: Manifest, neural: NeuralDrafter | None, auto: list[str]) -> None:
+        vocabulary = manifest.target.vocabulary
+        drafters = [SuffixDrafter(), HistoryDrafter(), NgramDrafter(vocabulary), RecyclingDrafter(vocabulary)]
+        drafters += [LookupDrafter(), CopyDrafter(), LookaheadDrafter(), JacobiDrafter()]
+        if neural:
+            drafters.append(neural)
+        if type(neural) is ModelDrafter:
+            drafters += [TrimmedDrafter(neural.runner), PhraseDrafter([ModelDrafter.name, TrimmedDrafter.name])]
+        self.neural, self.auto = neural, auto
+        self.drafters: dict[str, Drafter] = {drafter.name: drafter for drafter in drafters}
+        self._forced = ForcedDrafter()
+        self._learning = [drafter for drafter in drafters if isinstance(drafter, LearningDrafter)]
+        self._identity = f"{manifest.files[TOKENIZER].sha256} {vocabulary}"
+        self._start: dict[str, Arrays] = {}
+
+    def choose(self, wanted: object, options: Options) -> list[Drafter]:
+        auto = [self.drafters[name] for name in self.auto if name in self.drafters]
+        named = {"auto": auto[-1:] if options.verify != "keyed" else auto, "off": []}
+        named |= {name: [own] for name, own in self.drafters.items()}
+        named |= {"model": [self.neural]} if self.neural else {}
+        items = wanted if isinstance(wanted, list | tuple) else [wanted]
+        if len(items) > MAX_CHOSEN:
+            raise ForetreeError(f"drafter lists {len(items)} drafters, more than the limit of {MAX_CHOSEN}")
+        chosen: dict[str, Drafter] = {}
+        for item in items:
+            if isinstance(item, Drafter):
+                drafters = [item]
+            elif isinstance(item, str):
+                if item in ABSENT and item not in named:
+                    raise ForetreeError(f"drafter {item!r}: {ABSENT[item]}")
+                drafters = named[choice("drafter", item, named)]
+            else:
+                raise ForetreeError(f"a drafter must be a name or a foretree.Drafter, not {brief(item)}")
+            for drafter in drafters:
+                if chosen.setdefault(drafter.name, drafter) is not drafter:
+                    raise ForetreeError(f"two drafters are named {drafter.name!r}")
+        if sum(isinstance(drafter, ModelDrafter) for drafter in chosen.values()) > 1:
+            raise ForetreeError("the drafters 'model' and 'trimmed' are the same draft model: choose one")
+        if options.verify != "keyed":
+            _require_exact(options.verify, list(chosen.values()))
+        elif chosen and options.constrained:
+            chosen.setdefault(self._forced.name, self._forced)
+        return list(chosen.values())
+
+    def reset(self) -> None:
+        for drafter in self.drafters.values():
+            drafter.reset()
+        for drafter in self._learning:
+            if state := self._start.get(drafter.name):
+                drafter.restore(state)
+
+    def start_from(self, path: Path) -> None:
+        """Now, and after every reset."""
+        with read_archive(path, "drafter state", self._identity) as arrays:
+            self._start = {drafter.name: dict(Section(arrays, drafter.name)) for drafter in self._learning}
+            self.reset()
+
+    def save(self, path: Path) -> None:
+        arrays = [(f"{own.name}/{name}", array) for own in self._learning for name, array in own.state().items()]
+        write_archive(path, "drafter state", self._identity, arrays)
+
+
+def _require_exact(rule: str, drafters: list[Drafter]) -> None:
+    if len(drafters) > 1:
+        names = " and ".join(repr(drafter.name) for drafter in drafters)
+        raise ForetreeError(
+            f"verify={rule!r} is not exact on a tree merged from {names}: choose one drafter, or verify='keyed'"
+        )
+    for drafter in drafters:
+        if type(drafter).logits is Drafter.logits:
+            raise ForetreeError(
+                f"verify={rule!r} is not exact with the drafter {drafter.name!r}, which has no logits to draw from: "
+                "choose 'model' or 'ngram', or verify='keyed'"
+            )

@@ -1,0 +1,55 @@
+"""Passes over a whole text outside any request: to score it, or to put it in the cache."""
+
+from collections.abc import Callable, Collection
+from typing import TypeVar
+
+from foretree.runtime.cache.keys import CacheKey
+from foretree.runtime.cache.kv_cache import SequenceCache
+from foretree.runtime.errors import EngineError
+from foretree.runtime.execution.runner import ModelRunner
+from foretree.runtime.sampling.sampler import log_softmax
+
+T = TypeVar("T")
+
+
+def score(runner: ModelRunner, tokens: list[int]) -> list[float]:
+    """The log-probability of each token after the first."""
+
+    def attempt() -> list[float]:
+        cache, scores = runner.kv_cache.acquire(CacheKey([])), []
+        for start in range(0, len(tokens) - 1, runner.max_picks):
+            following = tokens[start + 1 : start + 1 + runner.max_picks]
+            runner.prefill(cache, tokens[start : start + len(following)], picks=len(following))
+            for pick, token in enumerate(following):
+                runner.require_finite(pick, token)
+                scores.append(float(log_softmax(runner.buffers["logits"].fetch(pick))[token]))
+        return scores
+
+    return _on_a_clean_cache(runner, attempt)
+
+
+def cache_prefix(
+    runner: ModelRunner, tokens: list[int], among: Collection[SequenceCache] | None = None
+) -> SequenceCache:
+    """A cache that holds just these tokens."""
+
+    def attempt() -> SequenceCache:
+        cache = runner.kv_cache.acquire(CacheKey(tokens[:-1]), among=among)
+        runner.prefill(cache, tokens[cache.length :], picks=1)
+        runner.require_finite(0, 0)
+        return cache
+
+    return _on_a_clean_cache(runner, attempt)
+
+
+def _on_a_clean_cache(runner: ModelRunner, attempt: Callable[[], T]) -> T:
+    """A first failure may come from a NaN that another text left in the cache."""
+    try:
+        return attempt()
+    except EngineError:
+        runner.kv_cache.scrub()
+    try:
+        return attempt()
+    except EngineError:
+        runner.kv_cache.scrub()
+        raise

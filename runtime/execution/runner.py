@@ -1,0 +1,73 @@
+"""The model runner: forward passes of one graph over a KV cache, through buffers that are allocated once."""
+
+import bisect
+import time
+from collections.abc import Mapping, Sequence
+
+from foretree.runtime.bundle.manifest import ModelSpec
+from foretree.runtime.cache.kv_cache import STATES, KvCache, Row, SequenceCache
+from foretree.runtime.engines.base import Buffers, Engine, allocate_for
+from foretree.runtime.errors import EngineError
+from foretree.runtime.execution.inputs import inputs_for
+from foretree.runtime.policy.latency import LatencyModel
+
+
+class ModelRunner:
+    def __init__(
+        self,
+        engine: Engine,
+        graph: str,
+        spec: ModelSpec,
+        kv_cache: KvCache,
+        sizes: Mapping[str, int],
+        given: Buffers,
+        like: LatencyModel | None = None,
+    ) -> None:
+        """`given` are buffers shared with other graphs, and `sizes` their axes. `like` is another model's latency."""
+        manifest = engine.bundle.manifest
+        self.spec, self.kv_cache = spec, kv_cache
+        self.latency = LatencyModel(engine, spec, like)
+        self.max_rows, self.max_picks = manifest.max_rows, manifest.max_picks
+        self._buckets = sorted(manifest.buckets)
+        self._inputs = inputs_for(kv_cache, spec.window)
+        shapes = [
+            {**sizes, **kv_cache.sizes, "rows": rows, "picked": min(rows, self.max_picks)} for rows in self._buckets
+        ]
+        self.buffers = allocate_for(engine, graph, shapes[-1], {**given, **kv_cache.tensors})
+        if not engine.portable and self.buffers["mask"].shape[1] != self.max_rows:
+            raise engine.bundle.damaged("its buckets do not match its graphs")
+        self._passes = [engine.bind(graph, shape, self.buffers) for shape in shapes]
+        self._gives_states = STATES in engine.graphs[graph].outputs
+
+    def run(self, rows: Sequence[Row]) -> None:
+        """One pass, at the smallest bucket that fits. The logits of the rows that want them come out in order."""
+        start = time.perf_counter()
+        count, buffers, fitting = len(rows), self.buffers, bisect.bisect_left(self._buckets, len(rows))
+        picks = [at for at, row in enumerate(rows) if row.wants_logits]
+        buffers["tokens"].host[:count] = [cache.pending.tokens[slot] for cache, slot, _ in rows]
+        buffers["positions"].host[:count] = [cache.length + cache.pending.depths[slot] for cache, slot, _ in rows]
+        buffers["picks"].host[:] = picks + [0] * (self.max_picks - len(picks))
+        if "live_picks" in buffers:
+            buffers["live_picks"].host[0] = len(picks)
+        self._inputs.write(buffers, rows, self._buckets[fitting])
+        self._passes[fitting]()
+        if rows:
+            if self._gives_states:
+                self.kv_cache.store_states(rows, buffers[STATES].host)
+            lengths = [cache.length for cache in {row.cache for row in rows}]
+            self.latency.observe(count, lengths, time.perf_counter() - start)
+
+    def prefill(self, cache: SequenceCache, tokens: Sequence[int], picks: int = 0) -> None:
+        """Runs and commits these tokens, a chunk at a time. The last `picks` get logits, and must fit one chunk."""
+        for start in range(0, len(tokens), self.max_rows):
+            slots = self.kv_cache.begin(cache, tokens[start : start + self.max_rows])
+            self.run([Row(cache, slot, start + slot >= len(tokens) - picks) for slot in slots])
+            self.kv_cache.commit({cache: slots})
+
+    def require_finite(self, pick: int, token: int) -> None:
+        """Of the logits that `token` was chosen from. An argmax over NaN would quietly give token 0."""
+        if not self.buffers["logits"].is_finite(pick, token):
+            raise EngineError(
+                f"the logits of {self.spec.source} are NaN or infinite: its weights are damaged (see "
+                "`foretree inspect --verify`), or it overflows its precision (export with --precision bf16 or fp32)"
+            )

@@ -1,0 +1,116 @@
+"""Whether a drafter runs. Every such decision is made here.
+
+They are for a bundle (`auto_drafters`), a request (`worth_catching_up`), a round (`skips_round`, `active`) and a
+drafting step (`worth_a_step`). A request with a fixed `tree` has asked for its drafters, and they always run.
+"""
+
+from foretree.runtime.bundle.manifest import Manifest
+from foretree.runtime.drafters.base import Drafter
+from foretree.runtime.drafters.neural.base import NeuralDrafter
+from foretree.runtime.policy import constants
+from foretree.runtime.policy.latency import LatencyModel
+from foretree.runtime.policy.pool import DrafterPool
+from foretree.runtime.request.sequence import Sequence
+from foretree.runtime.tree import Node
+
+COPIERS, TABLES = ("suffix", "history", "corpus"), ("recycling", "ngram")
+
+
+def auto_drafters(manifest: Manifest) -> list[str]:
+    """What "auto" means for a bundle. Beside a head or a small draft model, the tables add less than they cost."""
+    if (draft := manifest.draft) is None:
+        return [*COPIERS, *TABLES]
+    if draft.is_self:
+        is_good = False
+    elif draft.kind in ("model", "pard"):
+        is_small = constants.SMALL_DRAFT_RATIO * draft.parameters < manifest.target.parameters
+        is_good = is_small and manifest.vocabulary_map is None
+    else:
+        is_good = True
+    return [*COPIERS, *(() if is_good else TABLES), *([draft.kind] if draft.pays else [])]
+
+
+class DrafterGate:
+    def __init__(self, pool: DrafterPool, latency: LatencyModel) -> None:
+        self._pool, self._latency = pool, latency
+        self._backoff = 0  # rounds in which nobody is asked
+        self._output_length = float(constants.FIRST_OUTPUT_LENGTH)  # that a request is expected to reach
+
+    def worth_catching_up(self, drafter: Drafter, sequence: Sequence, lag: float, batch: int) -> bool:
+        """Whether the rest of the request should repay the seconds that it needs to read the text."""
+        if sequence.options.tree is not None:
+            return True
+        # It has less to add where the others already earn several tokens a round.
+        saved = self._seconds_saved(drafter, sequence, batch) / self._pool.drafting[sequence].tokens_per_round ** 2
+        expected = max(self._output_length, len(sequence.tokens) - sequence.prompt_length)
+        return lag < constants.CATCH_UP_BONUS * saved * min(sequence.room - 1, expected)
+
+    def note_output_length(self, sequence: Sequence) -> None:
+        length = len(sequence.tokens) - sequence.prompt_length
+        if sequence.finish_reason == "stop":
+            change = min(length, constants.MAX_OUTPUT_LENGTH) - self._output_length
+            self._output_length += constants.OUTPUT_LENGTH_RATE * change
+        elif sequence.finish_reason == "length":
+            self._output_length = max(self._output_length, min(length, constants.FIRST_OUTPUT_LENGTH))
+
+    def active(self, sequence: Sequence) -> list[Drafter]:
+        """Its drafters that take part in this round: those that the bandit has not suspended."""
+        drafting = self._pool.drafting[sequence]
+        drafters = [] if drafting.stopped else drafting.drafters
+        if sequence.options.tree is not None:
+            return drafters
+        light = [drafter for drafter in drafters if not drafter.needs_top]
+        if 0 < len(light) < len(drafters) and self._is_too_fast_for_tables(sequence):
+            drafters = light
+        return [drafter for drafter in drafters if self._pool.stats[drafter.name].reward_bound >= 0]
+
+    def skips_round(self, roots: list[Node]) -> bool:
+        """Counts the back-off down."""
+        if self._backoff and all(root.sequence.options.tree is None for root in roots):
+            self._backoff -= 1
+            return True
+        return False
+
+    def note_fruitless_round(self, roots: list[Node], share: float) -> None:
+        """No guess got a row, and planning took this share of a pass. A neural step was weighed, and is no overhead."""
+        if not any(
+            isinstance(drafter, NeuralDrafter) and drafter.name in root.proposals
+            for root in roots
+            for drafter in self._pool.drafting[root.sequence].active
+        ):
+            self._backoff = min(constants.MAX_BACKOFF, round(share / constants.IDLE_SHARE))
+
+    def worth_a_step(self, drafter: Drafter, nodes: list[Node], price: float, margin: float) -> bool:
+        """`price` is the tokens that a second earns, and `margin` the reach that a new node needs to get a row."""
+        if (cost := price * self._pool.step_seconds(drafter, nodes)) < constants.NEGLIGIBLE_COST:
+            return True
+        stats = self._pool.stats[drafter.name]
+        if not stats.asked and isinstance(drafter, NeuralDrafter):  # it always proposes something
+            cost += price * stats.policy_seconds
+        accuracy, gain = stats.top1_accuracy, 0.0
+        for node in nodes:
+            # A better guess can take the row of a worse one, and settling a doubt lets the tree go deeper.
+            has_row = any(child.reach >= margin for child in node.children.values())
+            bar = 0.0 if has_row else margin / max(node.reach, 1e-9)
+            gain += node.reach * _mean_excess(accuracy * node.miss_probability**constants.MISS_EXPONENT, bar)
+        return (1 + constants.OPTIMISM * accuracy) * gain > cost
+
+    def _is_too_fast_for_tables(self, sequence: Sequence) -> bool:
+        return self._latency.seconds(1, [len(sequence.tokens)]) < constants.LEAST_PASS_FOR_TABLES
+
+    def _seconds_saved(self, drafter: Drafter, sequence: Sequence, batch: int) -> float:
+        """For each token, against plain decoding, if every sequence of the batch got the best short chain."""
+        lengths, accuracy = [len(sequence.tokens)] * batch, self._pool.stats[drafter.name].top1_accuracy
+        step = self._pool.step_seconds(drafter, [Node.root(sequence)] * batch)
+        plain = self._latency.seconds(batch, lengths)
+        chains = [
+            (self._latency.seconds((depth + 1) * batch, lengths) + depth * step)
+            / sum(accuracy**at for at in range(depth + 1))
+            for depth in constants.CHAIN_DEPTHS
+        ]
+        return (plain - min(plain, *chains)) / batch
+
+
+def _mean_excess(mean: float, bar: float) -> float:
+    """E[max(p - bar, 0)] for a guess's chance p ~ Beta(1, b) with this mean: only good guesses get a row."""
+    return float(mean * max(0.0, 1 - bar) ** (1 / max(mean, 1e-3)))

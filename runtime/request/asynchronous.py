@@ -1,0 +1,45 @@
+"""Streams for asyncio. One background thread runs the loop for all of a model's."""
+
+import asyncio
+import os
+from collections.abc import AsyncGenerator
+from concurrent.futures import ThreadPoolExecutor
+
+from foretree.runtime.request.results import Chunk
+from foretree.runtime.scheduler import Request, Scheduler
+
+
+class AsyncStreams:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._threads: dict[int, ThreadPoolExecutor] = {}  # by process, since a forked child has none of ours
+
+    async def stream(self, request: Request) -> AsyncGenerator[Chunk, None]:
+        loop, news, sequence = asyncio.get_running_loop(), asyncio.Event(), request.sequence
+
+        def tell() -> None:
+            try:
+                loop.call_soon_threadsafe(news.set)
+            except RuntimeError:  # the event loop has closed
+                sequence.abandoned = True
+
+        def work() -> None:
+            try:
+                self._scheduler.work_until_ended(request)
+            except BaseException as error:
+                sequence.failure = error
+                tell()
+
+        request.on_news = tell
+        try:
+            self._scheduler.submit(request)
+            self._threads.setdefault(os.getpid(), ThreadPoolExecutor(1, "foretree-stream")).submit(work)
+            while True:
+                while not request.has_news():
+                    await news.wait()
+                    news.clear()
+                yield (chunk := sequence.take())
+                if chunk.finish_reason:
+                    return
+        finally:
+            sequence.abandoned = True

@@ -1,0 +1,140 @@
+"""A sequence: one request's tokens so far, its stop conditions, and the chunks that it has put out."""
+
+import dataclasses
+import threading
+import time
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING
+
+from foretree.runtime.cache.kv_cache import SequenceCache
+from foretree.runtime.request.options import Options
+from foretree.runtime.request.results import Chunk, FinishReason, Logprobs, Stats
+from foretree.runtime.sampling.sampler import Sampler
+from foretree.runtime.text.stream import TextStream
+
+if TYPE_CHECKING:  # llguidance is loaded on first use
+    from foretree.runtime.sampling.grammar import Grammar
+
+
+class Sequence:
+    """Drafters may read `tokens` (the prompt, then the output), `prompt_length` and `options`."""
+
+    cache: SequenceCache  # from when the loop assigns one
+
+    def __init__(
+        self,
+        prompt: list[int],
+        options: Options,
+        open_text: Callable[[], TextStream],
+        end_tokens: Collection[int],
+        context: int,
+        grammar: "Grammar | None" = None,
+        cancel: threading.Event | None = None,
+    ) -> None:
+        self.tokens = list(prompt)
+        self.prompt_length = len(prompt)
+        self.options = options
+        self.grammar = grammar
+        self.sampler = Sampler(options, prompt, grammar)
+        self.stats = Stats(prompt_tokens=len(prompt))
+        self.finish_reason: FinishReason | None = None
+        self.failure: BaseException | None = None
+        self.abandoned = False  # by its reader
+        self._open_text, self._text, self._cancel = open_text, open_text(), cancel
+        self._stop_tokens = options.stop_token_ids | frozenset(() if options.ignore_eos else end_tokens)
+        self._limit = context if options.max_tokens is None else min(context, len(prompt) + options.max_tokens)
+        self._chunks: list[tuple[Chunk, int]] = []  # each with the count of tokens at its end
+        self._taken = 0
+        self._logprobs: Logprobs = []
+        self._start = time.perf_counter()
+        if self.room == 0:
+            self._end_early("length")
+        elif grammar and grammar.complete:
+            self._end_early("stop")
+
+    @property
+    def room(self) -> int:
+        """How many more tokens may be appended."""
+        return self._limit - len(self.tokens)
+
+    @property
+    def ended(self) -> bool:
+        return self.finish_reason is not None or self.failure is not None
+
+    @property
+    def has_cache(self) -> bool:
+        """False before it is assigned one, and while it is preempted."""
+        return hasattr(self, "cache") and self.cache.owner is self
+
+    @property
+    def unread(self) -> int:
+        """Chunks that wait for the reader."""
+        return len(self._chunks) - self._taken
+
+    def append(self, token: int, logprobs: dict[int, float] | None) -> None:
+        """Every token passes through here alone, so a round of several ends where plain decoding would."""
+        if self.grammar:
+            self.grammar.accept(token)
+        self.tokens.append(token)
+        self.sampler.note(token)
+        if logprobs is not None:
+            self._logprobs.append(logprobs)
+        if token in self._stop_tokens or self._text.add(token) or (self.grammar and self.grammar.complete):
+            self.finish_reason = "stop"
+        elif self.room == 0:
+            self.finish_reason = "length"
+        if self.finish_reason and self._text.finish():
+            self.finish_reason = "stop"
+
+    def emit(self, drafted: int) -> None:
+        """Ends a round: what was appended becomes a chunk."""
+        if appended := len(self.tokens) - self._emitted:
+            stats = self.stats
+            stats.rounds += 1
+            stats.drafted += drafted
+            stats.accepted += appended - 1
+            stats.seconds = time.perf_counter() - self._start
+            stats.first_token_seconds = stats.first_token_seconds or stats.seconds
+            self._add_chunk()
+
+    def take(self) -> Chunk:
+        """The next chunk, for the reader. After the last one that it got out, a failed sequence raises."""
+        if not self.unread and self.failure:
+            raise self.failure
+        self._taken += 1
+        return self._chunks[self._taken - 1][0]
+
+    def end_if_cancelled(self) -> None:
+        if not self.ended and (self.abandoned or (self._cancel and self._cancel.is_set())):
+            self._end_early("cancelled")
+
+    def roll_back(self) -> None:
+        """To its last chunk, after a round that was cut off at any point."""
+        last = self._chunks[-1][0] if self._chunks else None
+        self.finish_reason, self._logprobs = last.finish_reason if last else None, []
+        counts = last.stats if last else Stats()
+        self.stats = dataclasses.replace(self.stats, rounds=counts.rounds, drafted=counts.drafted)
+        self.stats.accepted = counts.accepted
+        del self.tokens[self._emitted :]
+        output = self.tokens[self.prompt_length :]
+        self.sampler.restart(self.tokens[: self.prompt_length], output)
+        if self.grammar:
+            self.grammar.restart(output)
+        self._text = self._open_text()
+        for token in output:
+            self._text.add(token)
+        self._text.take()
+
+    @property
+    def _emitted(self) -> int:
+        return self._chunks[-1][1] if self._chunks else self.prompt_length
+
+    def _end_early(self, reason: FinishReason) -> None:
+        self.finish_reason = reason
+        self._text.finish()
+        self._add_chunk()
+
+    def _add_chunk(self) -> None:
+        logprobs, self._logprobs = None if self.options.logprobs is None else self._logprobs, []
+        tokens, stats = self.tokens[self._emitted :], dataclasses.replace(self.stats)
+        self._chunks.append((Chunk(self._text.take(), tokens, logprobs, self.finish_reason, stats), len(self.tokens)))

@@ -1,0 +1,97 @@
+"""Tree verification: from the root, appends the target's own token at each node, for as long as it was guessed."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from foretree.runtime.engines.base import Engine
+from foretree.runtime.errors import GrammarError
+from foretree.runtime.execution.buckets import BucketedGraph
+from foretree.runtime.execution.runner import ModelRunner
+from foretree.runtime.sampling.noise import Noise
+from foretree.runtime.sampling.rules.sampled_round import SampledRound
+from foretree.runtime.sampling.sampler import Logits, top_logprobs
+from foretree.runtime.tree import Node
+
+Rows = Mapping[Node, int]  # of the target's logits
+Choices = Iterable[tuple[Node, int]]  # along the accepted path: each node, with the token after it
+
+
+class Verifier:
+    def __init__(self, engine: Engine, target: ModelRunner, noise: Noise) -> None:
+        self._target, self._noise = target, noise
+        self._logits = target.buffers["logits"]
+        given = {"noise": noise.table, "logits": self._logits}
+        self._verify, self._top = (BucketedGraph(engine, name, noise.sizes, given) for name in ("verify", "top"))
+
+    def verify(
+        self, nodes: list[Node], sampled: Mapping[Node, SampledRound], needs_top: bool
+    ) -> dict[Node, list[Node]]:
+        """`nodes` are in the order of the target's logits, parents first. Returns each root's accepted path."""
+        rows = {node: row for row, node in enumerate(nodes)}
+        roots = [node for node in nodes if node.parent is None]
+        if needs_top:
+            for node, tokens, chances in zip(nodes, *self._top.run(len(nodes), "tokens", "chances"), strict=True):
+                node.top = list(zip(tokens, chances, strict=True))
+        for_graph = [root for root in roots if root not in sampled and _suits_graph(root)]
+        accepted = self._by_graph(rows) if for_graph else []
+        paths = {}
+        for root in roots:
+            choices: Choices
+            if root in sampled:
+                choices = self._by_rule(root, sampled[root], rows)
+            elif root in for_graph:
+                choices = self._checked(root, accepted, rows)
+            else:
+                choices = self._by_sampler(root, rows)
+            paths[root] = self._append(root, choices, rows)
+        return paths
+
+    def _by_graph(self, rows: Rows) -> list[tuple[Node, int]]:
+        """For all trees at once, on the device."""
+        buffers, nodes = self._verify.buffers, list(rows)
+        self._noise.prepare_choices(nodes, buffers)
+        buffers["nodes"].host[: len(nodes)] = [node.token if node.parent else -1 for node in nodes]
+        buffers["parents"].host[:] = 0  # padding must point inside the bucket
+        buffers["parents"].host[: len(nodes)] = [rows[node.parent or node] for node in nodes]
+        outcome = zip(nodes, *self._verify.run(len(nodes), "choices", "accepted"), strict=True)
+        return [(node, choice) for node, choice, is_accepted in outcome if is_accepted]
+
+    def _checked(self, root: Node, accepted: Choices, rows: Rows) -> Iterator[tuple[Node, int]]:
+        """The graph's choices in this tree."""
+        for node, token in accepted:
+            if node.sequence is root.sequence:
+                self._target.require_finite(rows[node], token)
+                yield node, token
+
+    def _by_sampler(self, root: Node, rows: Rows) -> Iterator[tuple[Node, int]]:
+        """Lazily, since penalties and grammars depend on the tokens that have been appended."""
+        node: Node | None = root
+        while node is not None and node in rows:
+            sequence = node.sequence
+            noise = self._noise.at(sequence, node.position + 1) if sequence.options.temperature else None
+            token = sequence.sampler.choose(self._finite_logits(rows[node]), noise)
+            yield node, token
+            node = node.children.get(token)
+
+    def _by_rule(self, root: Node, sampled: SampledRound, rows: Rows) -> Iterator[tuple[Node, int]]:
+        yield from root.follow(sampled.judge(lambda node: self._finite_logits(rows[node])))
+
+    def _finite_logits(self, row: int) -> Logits:
+        self._target.require_finite(row, 0)
+        return self._logits.fetch(row)
+
+    def _append(self, root: Node, choices: Choices, rows: Rows) -> list[Node]:
+        sequence, wanted, path = root.sequence, root.sequence.options.logprobs, []
+        try:
+            for node, token in choices:
+                logprobs = None if wanted is None else top_logprobs(self._logits.fetch(rows[node]), token, wanted)
+                sequence.append(token, logprobs)
+                path.append(node)
+                if sequence.ended:
+                    break
+        except GrammarError as error:
+            sequence.failure = error
+        return path
+
+
+def _suits_graph(root: Node) -> bool:
+    return not (root.sequence.options.adjusts_logits or root.sequence.options.filters_tokens)
