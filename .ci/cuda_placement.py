@@ -7,6 +7,7 @@ libraries to load, so this links empty ones: nothing is computed, and this is no
 """
 
 import ctypes
+import ctypes.util
 import itertools
 import json
 import os
@@ -15,7 +16,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import onnx
@@ -59,10 +60,35 @@ def tiny_bundles(work: Path) -> Iterator[Path]:
         checkpoint = support.save(support.tiny_model(family=family, **support.FAMILIES[family]), work / family)
         settings = {"draft": checkpoint if family == "qwen2" else None, "quant": quant, "precision": precision}
         yield export(checkpoint, work / f"{family}-{quant}-{precision}", backend="cuda", progress=False, **settings)
+    llama = support.save(support.tiny_model(), work / "llama")
+    for quant in "int4", "int8":
+        yield export(llama, work / f"llama-{quant}-fp16", quant=quant, backend="cuda", progress=False)
     target = support.save(heads.deep_model(), work / "deep")
     for kind in "eagle3", "eagle", "medusa", "mlp":
         head = heads.save_head(kind, work / kind)
         yield export(target, work / f"{kind}-int4-fp16", draft=head, backend="cuda", progress=False)
+
+
+def copies_from_the_host(graph: onnx.GraphProto) -> bool:
+    """CUDA's Split reads a table of its sizes from the host, unless they are all equal."""
+    small = (each for each in graph.initializer if each.data_type == onnx.TensorProto.INT64 and not each.external_data)
+    tables = {each.name: onnx.numpy_helper.to_array(each) for each in small}
+    splits = (node for node in graph.node if node.op_type == "Split" and len(node.input) > 1)
+    uneven = any(len(set(tables[node.input[1]])) > 1 for node in splits)
+    return uneven or any(node.op_type.startswith("Memcpy") for node in graph.node)
+
+
+def require_a_clear_error(require_libraries: Callable[[Path], None], graph: Path) -> None:
+    """Before the empty libraries are loaded. A machine with real ones has nothing to show."""
+    from foretree import ForetreeError
+
+    try:
+        require_libraries(graph)
+    except ForetreeError as error:
+        print("without CUDA's libraries:", error)
+    else:
+        if not ctypes.util.find_library("cuda"):
+            sys.exit("missing CUDA libraries went unnoticed")
 
 
 def main() -> None:
@@ -71,18 +97,21 @@ def main() -> None:
     sys.path.insert(0, str(package))
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
-        load_empty_libraries(package / "onnxruntime/capi/libonnxruntime_providers_cuda.so", work)
-        from foretree.runtime.engines.gpu.cuda import open_session, strict_options
+        from foretree.runtime.engines.gpu.cuda import open_session, require_libraries, strict_options
 
+        require_a_clear_error(require_libraries, bundles[0] / "portable" / "top.onnx")
+        load_empty_libraries(package / "onnxruntime/capi/libonnxruntime_providers_cuda.so", work)
+        require_libraries(bundles[0] / "portable" / "top.onnx")
         for bundle in [*bundles, *tiny_bundles(work)]:
             manifest, kinds = json.loads((bundle / "manifest.json").read_text()), Counter[str]()
             for graph in manifest["lowerings"]["portable"]["graphs"].values():
                 options = strict_options()
                 options.optimized_model_filepath = str(work / "placed.onnx")
                 open_session(bundle / graph["file"], options, stream=1)
-                kinds.update(
-                    node.op_type for node in onnx.load(work / "placed.onnx", load_external_data=False).graph.node
-                )
+                placed = onnx.load(work / "placed.onnx", load_external_data=False).graph
+                kinds.update(node.op_type for node in placed.node)
+                if copies_from_the_host(placed):
+                    sys.exit(f"{graph['file']} of {bundle.name} would copy from the host inside its CUDA graph")
             print(f"{bundle.name}: all on CUDA:", ", ".join(sorted(kinds)))
             if kinds["DequantizeLinear"] or bool(kinds["MatMulNBits"]) != (manifest["quant"] != "none"):
                 sys.exit("some weights would be dequantized in every pass")

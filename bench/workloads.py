@@ -76,7 +76,7 @@ class Wrong(foretree.Drafter):
 def editing(load: Callable[..., foretree.Model]) -> None:
     edits = {
         "runtime/checks.py": "Rename `brief` to `shorten`",
-        "runtime/lanes.py": "Rename the class SequenceCache to Track",
+        "runtime/execution/inputs.py": "Rename the class KernelInputs to CpuInputs",
     }
     prompts = [
         chat(f"{edit} in this file, and print the whole file.\n\n```python\n{(ROOT / name).read_text()}```")

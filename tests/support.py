@@ -71,6 +71,12 @@ FAMILIES = {
     "gpt2": {"scale_attn_by_inverse_layer_idx": True, "tie_word_embeddings": True},
 }
 
+
+def quick(values, *chosen):
+    """Parameters of which plain `pytest` runs only those chosen."""
+    return [value if value in chosen else pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
 GPUS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "tensorrt")]
 on_every_backend = pytest.mark.parametrize("backend", ["cpu", "onnx", *GPUS], indirect=True)
 on_portable_backends = pytest.mark.parametrize("backend", ["onnx", *GPUS], indirect=True)

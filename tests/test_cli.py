@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+import foretree
 from support import PROMPT
 
 
@@ -38,13 +39,42 @@ def test_chat_forgets_old_turns_when_the_context_is_full(run, bundle):
     assert status == 0 and "context is full" in err
 
 
-def test_a_hub_name_is_exported_once(run, checkpoint, monkeypatch):
+def test_a_hub_name_is_exported_once(run, checkpoint, monkeypatch, tmp_path):
     fetched = []
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: fetched.append(name) or checkpoint)
     first = run("generate", "someone/tiny", PROMPT, "--max-tokens", 5)
     assert first[0] == 0 and "Exported to" in first[2] and set(fetched) == {"someone/tiny"}
+    with foretree.load(next(tmp_path.glob("cache/*/*/someone--tiny*"))) as model:
+        assert (model.info.name, model.info.revision) == ("someone/tiny", checkpoint.name)
     fetched.clear()
     assert (run("generate", "someone/tiny", PROMPT, "--max-tokens", 5), fetched) == ((0, first[1], ""), [])
+
+
+@pytest.mark.parametrize(
+    ("existing", "flags", "exported"),
+    [
+        ([], [], {"context": None}),
+        (["someone/notes.txt"], ["--context", 2048], {"context": None}),
+        ([], ["--context", 16384], {"context": 16384}),
+        (["someone/other/manifest.json"], [], None),
+    ],
+)
+def test_what_is_taken_for_a_hub_name(run, tmp_path, monkeypatch, existing, flags, exported):
+    calls = []
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("foretree.export.export", lambda *_, context, **__: calls.append({"context": context}))
+    for path in map(tmp_path.joinpath, existing):
+        path.parent.mkdir(parents=True)
+        path.touch()
+    assert "no bundle at" in run("generate", "someone/tiny", PROMPT, *flags)[2]
+    assert calls == ([exported] if exported else [])
+
+
+def test_missing_kernels_are_named_before_anything_is_downloaded(run, monkeypatch, tmp_path):
+    monkeypatch.setattr("foretree.kernels.library_path", lambda: None)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", None)
+    assert "no compiled kernels" in run("generate", "someone/tiny", PROMPT)[2]
+    assert "no compiled kernels" in run("export", "someone/tiny", "-o", tmp_path / "bundle", "--warm", 99)[2]
 
 
 @pytest.mark.parametrize(
@@ -66,6 +96,7 @@ def test_a_hub_name_is_exported_once(run, checkpoint, monkeypatch):
         (["bench", "BUNDLE", "--report", "absent/page.html"], "cannot write the report"),
         (["inspect", "absent"], "no bundle"),
         (["serve", "BUNDLE", "--port", "70000"], "--port"),
+        (["serve", "BUNDLE", "--allow-origin", "example.org"], "--allow-origin"),
         ([], "required"),
     ],
 )

@@ -36,6 +36,8 @@ class ModelRunner:
         self.buffers = allocate_for(engine, graph, shapes[-1], {**given, **kv_cache.tensors})
         if not engine.portable and self.buffers["mask"].shape[1] != self.max_rows:
             raise engine.bundle.damaged("its buckets do not match its graphs")
+        if wanted := self.buffers.get("wanted"):  # the blocks of the vocabulary that get logits
+            wanted.host[:] = True
         self._passes = [engine.bind(graph, shape, self.buffers) for shape in shapes]
         self._gives_states = STATES in engine.graphs[graph].outputs
 

@@ -114,12 +114,14 @@ def _run_probe(request: bytes, cancel: threading.Event | None) -> tuple[int | No
         return 0, b""
     with process:
         try:
-            unsent: bytes | None = request
+            assert process.stdin
+            with suppress(BrokenPipeError):  # `communicate` does not go on writing after a timeout
+                process.stdin.write(request + b"\n")
+                process.stdin.flush()
             while time.monotonic() < deadline and not (cancel and cancel.is_set()):
                 with suppress(subprocess.TimeoutExpired):
-                    output = process.communicate(unsent, POLL_SECONDS)[0]
+                    output = process.communicate(timeout=POLL_SECONDS)[0]
                     return process.returncode, output
-                unsent = None
             return None, b""
         finally:
             process.kill()

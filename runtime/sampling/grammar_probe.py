@@ -1,6 +1,6 @@
 """A trial run of a grammar, as a program of its own: llguidance can overflow its stack or compute for minutes.
 
-Standard input is a JSON object. Each line of standard output is a JSON list that names the stage that was reached.
+Standard input is a line of JSON. Each line of standard output is a JSON list that names the stage that was reached.
 The process is ended by its CPU timer if a stage takes too long. It imports nothing of Foretree, to start quickly.
 """
 
@@ -62,7 +62,7 @@ def _probe(kind: str, source: str, tokenizer: llguidance.LLTokenizer) -> None:
 
 
 def main() -> None:
-    given = json.load(sys.stdin)
+    given = json.loads(sys.stdin.readline())
     tokenizer = llguidance.LLTokenizer(*given["tokenizer"])
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

@@ -110,6 +110,7 @@ def test_a_failed_export_keeps_the_old_bundle(tmp_path, checkpoint, own_bundle, 
 
 
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_an_export_that_is_killed(tmp_path, checkpoint, ending):
     command = [sys.executable, "-m", "foretree", "export", checkpoint, "-o", tmp_path / "bundle", "--quiet"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
@@ -169,6 +170,7 @@ def test_int4_beats_rounding_to_the_largest_weight():
     assert (levels * scales - weights).norm() < 0.85 * ((weights / step).round() * step - weights).norm()
 
 
+@pytest.mark.slow
 def test_a_model_that_would_overflow_fp16_is_refused(tmp_path):
     model = tiny_model(family="gemma2", head_dim=16)
     model.model.layers[0].post_feedforward_layernorm.weight.add_(40000)

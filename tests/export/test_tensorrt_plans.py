@@ -10,6 +10,7 @@ from foretree.runtime.model import internals_of
 from support import FAMILIES
 
 trt = pytest.importorskip("tensorrt_rtx")
+pytestmark = pytest.mark.slow
 
 
 def build_plans(bundle, monkeypatch, **loading):

@@ -20,6 +20,7 @@ from support import (
     logits_of,
     on_portable_backends,
     outcome,
+    quick,
     random_tokens,
     save,
     tiny_model,
@@ -36,7 +37,7 @@ def expected_logits(folder):
         return reference(torch.tensor([TOKENS])).logits[0].numpy()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", quick(FAMILIES, "gemma3_text"))
 def test_on_our_kernels(families, family):
     folder, bundle = families(family, "none")
     with foretree.load(bundle, backend="cpu") as model:
@@ -45,7 +46,7 @@ def test_on_our_kernels(families, family):
 
 
 @on_portable_backends
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", quick(FAMILIES, "gemma3_text"))
 def test_on_stock_operators(families, family, backend):
     folder, bundle = families(family, "none")
     with foretree.load(bundle, backend=backend) as model:
@@ -56,7 +57,7 @@ def test_on_stock_operators(families, family, backend):
         )
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", quick(FAMILIES, "gemma3_text"))
 def test_quantized_it_stays_close_and_trees_roll_back_exactly(families, family):
     folder, bundle = families(family, "int8")
     expected = expected_logits(folder)
@@ -74,7 +75,7 @@ def test_quantized_it_stays_close_and_trees_roll_back_exactly(families, family):
             assert outcome(drafted) == outcome(plain) and drafted.stats.accepted > 10
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", quick(FAMILIES, "gemma3_text"))
 def test_the_torch_form_that_calibration_uses(families, family):
     folder, _ = families(family, "none")
     model, stored = (
@@ -93,6 +94,7 @@ def test_the_torch_form_that_calibration_uses(families, family):
     np.testing.assert_allclose(logits, expected_logits(folder), atol=3e-4)
 
 
+@pytest.mark.slow
 def test_gemma3_with_a_vision_tower_and_a_config_as_published(tmp_path):
     folder = save(tiny_model(family="gemma3_text", **FAMILIES["gemma3_text"]), tmp_path / "checkpoint")
     expected, config = expected_logits(folder), json.loads((folder / "config.json").read_text())
@@ -114,6 +116,7 @@ def test_gemma3_with_a_vision_tower_and_a_config_as_published(tmp_path):
         np.testing.assert_allclose(logits_of(model, TOKENS), expected, atol=3e-4)
 
 
+@pytest.mark.slow
 def test_longrope_stops_at_its_original_context(families):
     with foretree.load(families("phi3", "none")[1]) as model:
         assert model.context == 200

@@ -11,11 +11,11 @@ from foretree.export import export
 from foretree.export.checkpoint.drafts import open_draft
 from foretree.export.checkpoint.files import Checkpoint
 from foretree.export.checkpoint.source import SourceModel
-from support import VOCABULARY, on_every_backend, random_tokens, save, tiny_model, tiny_tokenizer
+from support import VOCABULARY, on_every_backend, quick, random_tokens, save, tiny_model, tiny_tokenizer
 
 
 @on_every_backend
-@pytest.mark.parametrize("kind", heads.KINDS)
+@pytest.mark.parametrize("kind", quick(heads.KINDS, "eagle3"))
 def test_logits_over_rounds_with_rejections(headed, kind, backend):
     reference = heads.reference_for(kind, heads.deep_model())
     assert heads.error_over_rounds(headed(kind, "none"), reference, backend) < 1e-3
@@ -23,6 +23,7 @@ def test_logits_over_rounds_with_rejections(headed, kind, backend):
 
 @pytest.mark.parametrize("backend", ["cpu", "onnx"])
 @pytest.mark.parametrize("kind", ["eagle3", "eagle", "medusa", "mlp"])
+@pytest.mark.slow
 def test_a_quantized_head_stays_close(headed, kind, backend):
     with foretree.load(headed(kind, "int8"), backend=backend) as model:
         spy = heads.Spy(model, [])
@@ -30,6 +31,7 @@ def test_a_quantized_head_stays_close(headed, kind, backend):
     assert heads.largest_error(spy.seen, heads.reference_for(kind, heads.deep_model())) < 0.8
 
 
+@pytest.mark.slow
 def test_a_head_on_layer_norms_and_a_tied_embedding(tmp_path):
     target = tiny_model(family="gpt2", tie_word_embeddings=True)
     settings = {"quant": "none", "backend": "cpu,onnx", "precision": "fp32", "progress": False}

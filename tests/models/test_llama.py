@@ -9,7 +9,7 @@ import transformers
 
 import foretree
 from foretree.export import export
-from support import PROMPT, logits_of, random_tokens, save, tiny_model
+from support import PROMPT, logits_of, quick, random_tokens, save, tiny_model
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 VARIANTS = {
@@ -48,7 +48,7 @@ def assert_matches_transformers(folder, bundle):
             assert model.generate(PROMPT, max_tokens=40).tokens == greedy.tolist()
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", quick(VARIANTS, "grouped heads"))
 def test_matches_transformers(tmp_path, variant):
     changes, dtype, saving = VARIANTS[variant]
     folder = save(tiny_model(**changes).to(dtype), tmp_path / "checkpoint", **saving)
@@ -56,6 +56,7 @@ def test_matches_transformers(tmp_path, variant):
     assert_matches_transformers(folder, tmp_path / "bundle")
 
 
+@pytest.mark.slow
 def test_rope_scaling_as_older_configs_state_it(own_checkpoint, tmp_path):
     config = json.loads((own_checkpoint / "config.json").read_text())
     del config["rope_parameters"]

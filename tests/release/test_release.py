@@ -34,6 +34,7 @@ def test_a_prefix_is_still_written_byte_for_byte(stored, tmp_path, name):
     assert (tmp_path / "prefix").read_bytes() == (stored / f"{name}-cpu.prefix").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_training_resumes_from_its_folder(stored, tmp_path):
     work = shutil.copytree(stored / "head.training", tmp_path / "head.training")
     before = json.loads((stored / "head" / "training.json").read_text())
@@ -44,6 +45,7 @@ def test_a_training_resumes_from_its_folder(stored, tmp_path):
     assert after["steps"] > before["steps"]
 
 
+@pytest.mark.slow
 def test_a_trained_head_still_exports(stored, tmp_path):
     bundle = export(stored / "checkpoint", tmp_path / "bundle", draft=stored / "head", progress=False)
     with foretree.load(bundle) as model:

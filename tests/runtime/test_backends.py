@@ -62,6 +62,17 @@ def test_what_is_missing_is_named(everything, monkeypatch, backend_name, absent,
         foretree.load(everything, backend=backend_name)
 
 
+@pytest.mark.parametrize(
+    ("backend_name", "version", "needed"), [("onnx", "1.24.4", "1.25"), ("cuda", "1.29.0", "1.30")]
+)
+def test_an_onnx_runtime_that_is_too_old(everything, monkeypatch, backend_name, version, needed):
+    monkeypatch.setattr("onnxruntime.__version__", version)
+    monkeypatch.setattr("onnxruntime.get_available_providers", lambda: ["CUDAExecutionProvider"])
+    with pytest.raises(foretree.ForetreeError, match=f"needs ONNX Runtime {needed} or later, not {version}"):
+        foretree.load(everything, backend=backend_name)
+    foretree.load(everything, backend="cpu").close()
+
+
 def test_a_back_end_that_the_bundle_lacks(bundles):
     with pytest.raises(foretree.ForetreeError, match="--backend cuda"):
         foretree.load(bundles("int4"), backend="cuda")

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import foretree
-from support import PROMPT, Logprobs, Oracle, on_every_backend, outcome, random_tokens, tokens_of
+from support import PROMPT, Logprobs, Oracle, on_every_backend, outcome, quick, random_tokens, tokens_of
 
 pytestmark = on_every_backend
 
@@ -36,7 +36,7 @@ def test_streams_read_in_turn_on_one_thread(model):
         assert tokens_of(filter(None, chunks)) == model.generate(prompt, drafter="off", **OPTIONS).tokens
 
 
-@pytest.mark.parametrize("max_sequences", [1, 3, 8])
+@pytest.mark.parametrize("max_sequences", quick([1, 3, 8], 3))
 def test_threads_do_not_corrupt_each_other(bundle, max_sequences):
     def work(index):
         prompt = random_tokens(1 + 9 * index, seed=index)

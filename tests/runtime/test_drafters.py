@@ -213,6 +213,7 @@ def test_export_stores_what_the_tables_learn_from_the_models_own_text(checkpoint
 
 
 @pytest.mark.parametrize("backend_name", ["cpu", "onnx"])
+@pytest.mark.slow
 def test_a_draft_with_another_tokenizer(checkpoint, tmp_path, backend_name):
     tokenizer = tiny_tokenizer("quite different words make quite different merges")
     draft = save(tiny_model(2, vocab_size=295), tmp_path / "draft", tokenizer)

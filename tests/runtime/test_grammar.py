@@ -73,7 +73,7 @@ def test_forced_tokens_are_drafted(model):
     ids=lambda value: str(value)[:30],
 )
 def test_bad_constraints_are_named(model, options, complaint):
-    with pytest.raises(foretree.ForetreeError, match=complaint):
+    with pytest.raises(foretree.ForetreeError if len(options) > 1 else foretree.GrammarError, match=complaint):
         model.stream(PROMPT, **options)
 
 
@@ -82,6 +82,6 @@ def test_a_dead_end_fails_its_own_request_alone(bundle):
         expected = model.generate(PROMPT, max_tokens=30, ignore_eos=True).tokens
         neighbour = model.stream(PROMPT, max_tokens=30, ignore_eos=True, drafter="off")
         first = next(neighbour).tokens
-        with pytest.raises(foretree.ForetreeError, match="cannot go on under its grammar"):
+        with pytest.raises(foretree.GrammarError, match="cannot go on under its grammar"):
             model.generate(PROMPT, regex="xyz", logit_bias={model.tokenize("y")[0]: float("-inf")})
         assert first + [token for chunk in neighbour for token in chunk.tokens] == expected

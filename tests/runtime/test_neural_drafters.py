@@ -12,13 +12,14 @@ import heads
 from foretree.export import export
 from foretree.runtime.model import internals_of
 from foretree.runtime.tree import Node
-from support import CONTEXT, outcome, random_tokens, save
+from support import CONTEXT, outcome, quick, random_tokens, save
 
 HEADS = ["eagle3", "eagle", "medusa", "mlp", "pard"]
 SELF = ["self:skip=2", "self:exit"]
 OPTIONS = {"max_tokens": 20, "ignore_eos": True}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", HEADS + SELF)
 def test_same_text(headed, kind):
     with foretree.load(headed(kind, "none" if kind in ("pard", *SELF) else "int8"), max_sequences=3) as model:
@@ -34,7 +35,7 @@ def test_same_text(headed, kind):
         assert model.generate([5, 6], temperature=1, verify="traversal", drafter="model", **OPTIONS).stats.drafted
 
 
-@pytest.mark.parametrize("kind", ["eagle3", "mlp"])
+@pytest.mark.parametrize("kind", quick(["eagle3", "mlp"], "eagle3"))
 def test_states_survive_a_saved_prefix_and_a_neighbour_s_cache(headed, kind, tmp_path):
     reference, prompt = heads.reference_for(kind, heads.deep_model()), random_tokens(70)
     with foretree.load(headed(kind, "none")) as model:
@@ -47,7 +48,7 @@ def test_states_survive_a_saved_prefix_and_a_neighbour_s_cache(headed, kind, tmp
             assert heads.largest_error(spy.seen, reference) < 1e-3
 
 
-@pytest.mark.parametrize("kind", HEADS)
+@pytest.mark.parametrize("kind", quick(HEADS, "eagle3"))
 def test_a_path_that_another_drafter_guessed_can_be_asked_about(headed, kind):
     class Late(heads.Spy):
         def guess(self, nodes):
@@ -92,6 +93,7 @@ def skipping_reference(kept):
     return logits
 
 
+@pytest.mark.slow
 def test_each_prompt_drafts_with_its_own_skip_set(headed):
     bundle, used = headed("self:skip=2", "none"), set()
     stored, target = np.load(bundle / "skips.npz"), heads.deep_model()
@@ -111,6 +113,7 @@ def test_each_prompt_drafts_with_its_own_skip_set(headed):
     assert used == {0, 1}
 
 
+@pytest.mark.slow
 def test_a_draft_that_does_not_pay_is_left_off_and_adds_no_weights(headed):
     with foretree.load(headed("self:exit", "none")) as model:
         assert "exit" not in [drafter.name for drafter in internals_of(model).requests.build([5], {}).drafters]
@@ -130,12 +133,14 @@ def idle_checkpoint(tmp_path_factory):
     return save(target, tmp_path_factory.mktemp("idle"))
 
 
+@pytest.mark.slow
 def test_the_search_finds_the_idle_sublayers(idle_checkpoint, tmp_path):
     stored = np.load(export(idle_checkpoint, tmp_path, draft="self:skip", progress=False) / "skips.npz")
     assert stored["kept"][0, :4].all()
     assert stored["agreement"].tolist() == [1.0]
 
 
+@pytest.mark.slow
 def test_the_exit_follows_what_the_layers_would_have_guessed(idle_checkpoint, tmp_path):
     with foretree.load(export(idle_checkpoint, tmp_path, draft="self:exit", progress=False)) as model:
         drafter = internals_of(model).registry.neural

@@ -81,6 +81,7 @@ unpooled = functools.partial(rejection, pooled=False)
         (traversal, False, [1.705, 2.128, 1.657143, 1.8548]),
     ],
 )
+@pytest.mark.slow
 def test_reference_values_by_shape(verify, replacement, expected):
     for shape, accepted in zip(SHAPES, expected, strict=True):
         assert measure(verify, shape, replacement) == (pytest.approx(accepted, abs=1e-6), 0)
@@ -104,6 +105,7 @@ def test_reference_values_of_the_named_rules(name, shape, accepted):
     assert measure(RULES[name].verify, shape, RULES[name].replacement) == (pytest.approx(accepted, abs=1e-6), 0)
 
 
+@pytest.mark.slow
 def test_merged_paths_under_the_recursive_rule_and_multipath_on_a_perfect_draft():
     assert measure(recursive, (2, 1, 1), tamper=lambda tree: merged([tree])) == (pytest.approx(1.751251, abs=1e-6), 0)
     assert measure(multipath, (2, 1, 1), q=P) == (pytest.approx(2.109, abs=1e-3), 0)
@@ -178,10 +180,12 @@ def one_hot(paths):
         (0.100, rejection, (1, 2, 1), {"tamper": repeat_the_trunk}),
     ],
 )
+@pytest.mark.slow
 def test_the_enumeration_catches_each_trap(bias, verify, shape, mistake):
     assert float(measure(verify, shape, **mistake)[1]) == pytest.approx(bias, abs=6e-4 if bias else 0)
 
 
+@pytest.mark.slow
 def test_the_enumeration_catches_multipath_breaking_ties_in_two_ways():
     def careless(root, p, q, pick):
         def ratio(path, token):
@@ -204,6 +208,7 @@ def test_the_enumeration_catches_multipath_breaking_ties_in_two_ways():
 
 
 @pytest.mark.parametrize(("name", "drafter"), [*((name, "model") for name in RULES), ("traversal", "ngram")])
+@pytest.mark.slow
 def test_a_request_under_a_rule_follows_the_model(model, name, drafter):
     """The third token has been through a drawn tree, with a penalty that depends on its path."""
     prompt, expected = model.tokenize(PROMPT), {(): 1.0}

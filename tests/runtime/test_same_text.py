@@ -140,6 +140,7 @@ def test_the_draft_model_is_often_right(model, sampling):
 
 
 @pytest.mark.parametrize("changes", [{"max_position_embeddings": 40, "vocab_size": 292}, {"vocab_size": 333}], ids=str)
+@pytest.mark.slow
 def test_a_draft_of_another_context_or_padding(tmp_path, checkpoint, reference, backend, changes):
     draft = save(blurred(reference, **changes), tmp_path / "draft")
     settings = {} if backend == "cpu" else {"backend": backend, "quant": "none", "precision": "fp32"}

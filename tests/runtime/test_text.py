@@ -138,6 +138,62 @@ def test_no_part_of_a_stop_string_leaks():
         assert "".join(streamed(ours.stream([], [stop]), ours.encode(text)[0], chooser)) == text.partition(stop)[0]
 
 
+@pytest.mark.parametrize("run", [b"\xe6", b"\x80", b"\xf0\x9f", b"\xe6\x97", "\ufffd".encode(), b"\xff\xe6\x97\xa5"])
+def test_a_run_of_bytes_that_is_no_text_takes_linear_time(theirs, run):
+    ours, sizes = ours_for(theirs), []
+    by_byte = {ours.spelling(token): token for token in range(len(theirs))}
+    tokens = [by_byte[bytes([byte])] for byte in run * 400] + ours.encode("at")[0]
+    stream = ours.stream([], ["never"])
+    stream._decode = lambda window, decode=stream._decode: sizes.append(len(window)) or decode(window)
+    assert "".join(streamed(stream, tokens, random.Random(0))) == theirs.decode(tokens)
+    assert max(sizes) < 50
+
+
+@pytest.mark.parametrize(
+    ("stop", "text"),
+    [
+        ("<|turn|>", "a\n"),
+        ("\n<|turn|>", "a"),
+        ("<|turn|>ta", "a\n"),
+        ("<|turn|>t\n", "a\ntat"),
+        ("turn", "a\ntat\n"),
+        ("<|pad|>", "a\ntat\n"),
+    ],
+)
+def test_a_stop_string_may_hold_a_special_token(stop, text):
+    ours = ours_for(tiny_tokenizer())
+    for seed in range(5):
+        tokens = ours.encode("a\n<|turn|>tat<|turn|>t\n" if stop.endswith("t\n") else "a\n<|turn|>tat\n")[0]
+        assert "".join(streamed(ours.stream([], [stop]), tokens, random.Random(seed))) == text
+
+
+@pytest.mark.parametrize("as_chat", [False, True])
+def test_a_prompt_far_past_the_context_is_not_tokenized_whole(as_chat):
+    class Counting:
+        def __getattr__(self, name):
+            return getattr(real, name)
+
+        def encode(self, text, **options):
+            sizes.append(len(text))
+            return real.encode(text, **options)
+
+        encode_batch_fast = None
+
+    ours, sizes, text = ours_for(tiny_tokenizer()), [], "the cat sat. " * 300_000
+    real, ours._tokenizer = ours._tokenizer, Counting()
+    with pytest.raises(foretree.ContextLengthError, match="more than the context of 8192"):
+        ours.encode([{"role": "user", "content": text}] if as_chat else text, context=8192)
+    assert sum(sizes) < 100_000
+
+
+def test_a_long_prompt_that_just_fits_is_tokenized_as_a_whole(theirs):
+    ours, text = ours_for(theirs), "at 日本<|end|> the cat" * 4000
+    expected = theirs(text)["input_ids"]
+    assert ours.encode(text, context=len(expected))[0] == expected
+    with pytest.raises(foretree.ContextLengthError):
+        ours.encode(text, context=len(expected) - 1)
+
+
 @pytest.mark.download
 def test_a_real_template_with_tools_and_arguments():
     name = "HuggingFaceTB/SmolLM3-3B"

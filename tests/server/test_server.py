@@ -43,9 +43,11 @@ class Server:
         )
         self.chat = lambda **given: self.client.chat.completions.create(**{"model": "tiny", "messages": CHAT} | given)
 
-    def send(self, path, body=None, key=KEY):
+    def send(self, path, body=None, key=KEY, headers=None):
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
-        connection.request("GET" if body is None else "POST", path, body, {"Authorization": f"Bearer {key}"})
+        connection.request(
+            "GET" if body is None else "POST", path, body, {"Authorization": f"Bearer {key}"} | (headers or {})
+        )
         return connection
 
     def metric(self, name):
@@ -159,6 +161,7 @@ def test_response_format(server):
     assert server.chat(response_format={"type": "json_object"}, max_tokens=3).choices[0].message.content.startswith("{")
 
 
+@pytest.mark.slow
 def test_tools_round_trip(endless):
     with serving(endless) as server:
         (reply,) = server.chat(tools=TOOLS, tool_choice={"type": "function", "function": {"name": "b"}}).choices
@@ -252,6 +255,7 @@ def test_each_of_many_clients_gets_its_own_text(server, model):
     )
 
 
+@pytest.mark.slow
 def test_the_queue_is_bounded_and_leaving_stops_the_work(endless):
     with serving(endless, "--max-sequences", "1", "--max-queue", "1") as server:
         held = [
@@ -271,6 +275,26 @@ def test_the_queue_is_bounded_and_leaving_stops_the_work(endless):
         assert server.chat(max_tokens=1, timeout=30).usage.completion_tokens == 1  # so the only cache is free
 
 
+def test_clients_that_leave_a_costly_compile_hold_nobody_up(server):
+    body = {"prompt": "a", "max_tokens": 1}
+    held = [server.send("/v1/completions", json.dumps(body | {"regex": "a?" * (90000 + at)})) for at in range(10)]
+    server.wait_for(10)
+    assert server.chat(max_tokens=1).usage.completion_tokens == 1
+    assert server.metric("foretree_sequences") == 10
+    for connection in held:
+        connection.close()
+    server.wait_for(0)
+
+
+def test_errors_carry_their_code(server):
+    with pytest.raises(openai.BadRequestError) as caught:
+        server.client.completions.create(model="tiny", prompt="the cat " * 20000)
+    assert caught.value.code == "context_length_exceeded"
+    with pytest.raises(openai.BadRequestError, match="nothing satisfies"):
+        server.chat(extra_body={"grammar": 'start: "a" x\nx: x'})
+
+
+@pytest.mark.slow
 def test_shutting_down_ends_a_running_stream_with_an_error(endless):
     with serving(endless) as server:
         stream = server.chat(stream=True, extra_body={"ignore_eos": True})

@@ -40,6 +40,7 @@ def predictable(tmp_path_factory):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("kind", ["eagle3", "medusa", "mlp"])
+@pytest.mark.slow
 def test_the_runtime_accepts_what_the_trainer_measured(predictable, tmp_path, monkeypatch, kind, device):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("torch finds no GPU")
@@ -63,6 +64,7 @@ def test_the_runtime_accepts_what_the_trainer_measured(predictable, tmp_path, mo
         export(other, tmp_path / "bundle", draft=done.head)
 
 
+@pytest.mark.slow
 def test_an_interrupted_training_goes_on_where_it_was(predictable, tmp_path, monkeypatch, run):
     step, steps, head, work = Fitting._step, [], tmp_path / "head", tmp_path / "head.training"
 
@@ -97,6 +99,7 @@ def test_an_interrupted_training_goes_on_where_it_was(predictable, tmp_path, mon
         assert f"{damaged.name} is damaged" in run(*command)[2]
 
 
+@pytest.mark.slow
 def test_built_in_prompts_on_stock_operators(checkpoint, tmp_path):
     done = train(checkpoint, tmp_path / "head", minutes=0.5, backend="onnx", progress=False)
     assert done.tokens > 100

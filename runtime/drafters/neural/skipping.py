@@ -66,7 +66,7 @@ class SkipDrafter(NeuralDrafter):
     def run_rows(self, rows: list[Row], kept: NDArray[np.bool_]) -> Buffers:
         """`kept` marks the sublayers that run: each layer's attention, then its MLP."""
         buffers = self._runner.buffers
-        buffers["lives"].host[:], buffers["wanted"].host[:] = kept * len(rows), True
+        buffers["lives"].host[:] = kept * len(rows)
         self._runner.run(rows)
         return buffers
 

@@ -1,8 +1,6 @@
 """The back end "cuda": the portable graphs on ONNX Runtime's CUDA provider, as one CUDA graph for each bucket."""
 
-import ctypes
 import io
-import os
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -15,10 +13,9 @@ from foretree.runtime.engines.ort import bound_run, onnxruntime, require_version
 from foretree.runtime.errors import ForetreeError
 
 PROVIDER = "CUDAExecutionProvider"
-PROVIDER_LIBRARY = "libonnxruntime_providers_cuda.so"
+OLDEST = (1, 30)  # 1.29 overwrites the host side of a captured copy before the replay
 # Both packages install the same module, so one must go before the other comes.
 INSTALL = "pip uninstall -y onnxruntime onnxruntime-gpu && pip install 'onnxruntime-gpu[cuda,cudnn]'"
-OLDEST = (1, 30)  # 1.29 overwrites the host side of a captured copy before the replay
 HARMFUL_OPTIMIZERS = (
     "GatherSliceToSplitFusion",  # its uneven Split copies a table from the host inside every CUDA graph
     "MatMulAddFusion",  # its Gemm keeps int8 weights from being fused, so they are dequantized in every pass
@@ -32,14 +29,13 @@ def strict_options() -> Any:
     return options
 
 
-def require_libraries() -> None:
-    """Without them ONNX Runtime drops the provider, and then complains that nodes are on the CPU."""
+def require_libraries(small_graph: Path) -> None:
+    """Without them ONNX Runtime drops the provider, and a strict session only complains of nodes on the CPU."""
     with redirect_stdout(io.StringIO()):  # it prints what it misses
         onnxruntime.preload_dlls()
-    try:
-        ctypes.CDLL(str(Path(onnxruntime.__file__).parent / "capi" / PROVIDER_LIBRARY), os.RTLD_LAZY)
-    except OSError as error:
-        raise ForetreeError(f"ONNX Runtime cannot load CUDA's libraries ({error}): {INSTALL}") from error
+    session = onnxruntime.InferenceSession(str(small_graph), session_options(1), [PROVIDER], enable_fallback=False)
+    if PROVIDER not in session.get_providers():
+        raise ForetreeError(f"ONNX Runtime cannot load CUDA's libraries (cuBLAS, cuRAND and the runtime): {INSTALL}")
 
 
 def open_session(path: Path, options: Any, stream: int) -> Any:
@@ -57,7 +53,7 @@ class CudaEngine(DeviceEngine):
         super().__init__(bundle)
 
     def _launchers(self) -> dict[Binding, Callable[[], object]]:
-        require_libraries()
+        require_libraries(self.bundle.folder / self.graphs["top"].file)
         sessions = {
             name: open_session(self.bundle.folder / self.graphs[name].file, strict_options(), self.gpu.stream)
             for name in {binding.graph for binding in self.bindings}

@@ -53,7 +53,7 @@ def time_passes(runner: ModelRunner, cached: int, counts: list[int], repeats: in
     """Seconds for passes of each count of rows, after `cached` tokens."""
     kv_cache = runner.kv_cache
     runner.prefill(cache := kv_cache.acquire(CacheKey([])), [1] * cached)
-    if wanted := runner.buffers.get("wanted"):
+    if wanted := runner.buffers.get("wanted"):  # a trimmed draft may have left some out
         wanted.host[:] = True
     times: dict[int, list[float]] = {count: [] for count in counts}
     for _ in range(repeats):

@@ -3,7 +3,7 @@
 import json
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, FailFast, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from foretree.server.errors import ApiError
 
@@ -12,7 +12,8 @@ MAX_LOGPROBS = 20
 MAX_STOPS = 64
 
 Logprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
-Ids = Annotated[list[int], FailFast()]  # or each of a million bad items would get an error of its own
+FAIL_FAST = Field(fail_fast=True)  # or each of a million bad items would get an error of its own
+Ids = Annotated[list[int], FAIL_FAST]
 
 
 class Body(BaseModel):
@@ -49,7 +50,7 @@ class Sampling(Body):
     top_k: int | None = None
     top_p: float | None = None
     min_p: float | None = None
-    stop: str | Annotated[list[str], Field(max_length=MAX_STOPS), FailFast()] | None = None
+    stop: str | Annotated[list[str], Field(max_length=MAX_STOPS, fail_fast=True)] | None = None
     stop_token_ids: Ids | None = None
     ignore_eos: bool | None = None
     repetition_penalty: float | None = None
@@ -58,7 +59,7 @@ class Sampling(Body):
     logit_bias: dict[str, float] | None = None
     regex: str | None = None
     grammar: str | None = None
-    drafter: str | Annotated[list[str], FailFast()] = "auto"
+    drafter: str | Annotated[list[str], FAIL_FAST] = "auto"
     verify: str | None = None
 
 
@@ -84,7 +85,7 @@ class Generation(Sampling):
 
 
 class CompletionRequest(Generation):
-    prompt: str | Ids | Annotated[list[str], FailFast()] | Annotated[list[Ids], FailFast()]
+    prompt: str | Ids | Annotated[list[str], FAIL_FAST] | Annotated[list[Ids], FAIL_FAST]
     max_tokens: int | None = 16
     logprobs: Logprobs | None = None
     echo: Literal[False] = False
@@ -104,16 +105,16 @@ class Tool(Body):
 
 
 class ChatRequest(Generation):
-    messages: Annotated[list[dict[str, Any]], Field(min_length=1), FailFast()]
+    messages: Annotated[list[dict[str, Any]], Field(min_length=1, fail_fast=True)]
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: Logprobs | None = None
-    tools: Annotated[list[Tool], FailFast()] = []
+    tools: Annotated[list[Tool], FAIL_FAST] = []
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] | None = None
     store: Literal[False] = False
-    modalities: Annotated[list[Literal["text"]], FailFast()] = ["text"]
+    modalities: Annotated[list[Literal["text"]], FAIL_FAST] = ["text"]
 
 
 T = TypeVar("T", bound=Body)
