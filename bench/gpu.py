@@ -25,7 +25,7 @@ from foretree.export import export
 from foretree.runtime.drafters.neural.draft_model import ModelDrafter
 from foretree.runtime.model import internals_of
 
-# hidden, inner, layers, heads, key heads, vocabulary
+# hidden, inner, layers, heads, KV heads, vocabulary
 SIZES = {
     "real": [(2048, 8192, 24, 32, 32, 49152), (576, 1536, 30, 9, 3, 49152)],
     "tiny": [(512, 2048, 6, 8, 8, 512), (64, 128, 1, 4, 2, 512)],

@@ -78,7 +78,7 @@ def quick(values, *chosen):
 
 
 GPUS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "tensorrt")]
-on_every_backend = pytest.mark.parametrize("backend", ["cpu", "onnx", *GPUS], indirect=True)
+on_every_backend = pytest.mark.parametrize("backend", [*quick(["cpu", "onnx"], "cpu"), *GPUS], indirect=True)
 on_portable_backends = pytest.mark.parametrize("backend", ["onnx", *GPUS], indirect=True)
 
 

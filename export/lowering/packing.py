@@ -21,7 +21,7 @@ class PackedMatrix:
     gain: Tensor  # undoes the balancing: one factor for each input, padded like the values
 
 
-def pack_matrix(parts: Sequence[Tensor], gated: bool, bits: int, input_energy: Tensor | None) -> PackedMatrix:
+def pack_matrix(parts: Sequence[Tensor], gated: bool, bits: int, input_mean_squares: Tensor | None) -> PackedMatrix:
     """Packs matrices [outputs, inputs] that share their input, side by side."""
     stacked = parts[0] if len(parts) == 1 else torch.cat(list(parts))
     order = torch.from_numpy(layout.column_order([len(part) for part in parts], gated))
@@ -35,8 +35,10 @@ def pack_matrix(parts: Sequence[Tensor], gated: bool, bits: int, input_energy: T
     if bits == 32:
         values = [layout.pack_values(functional.pad(chunk, padding).numpy(), bits) for chunk in chunks()]
         return PackedMatrix(np.concatenate(values), None, functional.pad(torch.ones(stacked.shape[1]), padding))
-    weight_energy = torch.stack([chunk.square().sum(0) for chunk in chunks()]).sum(0) / len(stacked)
-    factors = balance(torch.ones_like(weight_energy) if input_energy is None else input_energy, weight_energy)
+    weight_mean_squares = torch.stack([chunk.square().sum(0) for chunk in chunks()]).sum(0) / len(stacked)
+    factors = balance(
+        torch.ones_like(weight_mean_squares) if input_mean_squares is None else input_mean_squares, weight_mean_squares
+    )
     values, scales = [], []
     for chunk in chunks():
         levels, steps = quantize(rotate(functional.pad(chunk * factors, padding), group), group, bits)

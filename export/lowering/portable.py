@@ -249,7 +249,7 @@ class _Lowering:
             self._scatter(ops, f"{cache}.{half}", x) for half, x in zip(HALVES, (keys, values), strict=True)
         )
 
-        # The queries that share a key head become rows of it. Otherwise TensorRT copies the cache for each.
+        # The queries that share a KV head become rows of it. Otherwise TensorRT copies the cache for each.
         queries = ops.Reshape(queries, [0, kv_heads, -1, head_size])
         mask = self._additive("window_mask" if window else "mask", heads // kv_heads)
         if cap:  # TensorRT refuses the fused form's softcap

@@ -65,9 +65,9 @@ class PortableWeights:
         # The block sizes, and the one form of int8, that every TensorRT takes.
         group = 0 if bits == 8 else 128 if count % 128 == 0 else 64
         chunks = matrix.split(CHUNK_WEIGHTS // count + 1)
-        energy = torch.stack([chunk.float().square().sum(0) for chunk in chunks]).sum(0) / len(matrix)
+        mean_squares = torch.stack([chunk.float().square().sum(0) for chunk in chunks]).sum(0) / len(matrix)
         factors = balance(
-            torch.ones(count) if (measured := self.source.measured(names[0])) is None else measured, energy
+            torch.ones(count) if (measured := self.source.measured(names[0])) is None else measured, mean_squares
         )
         factors /= 2.0 ** round(math.log2(factors.median()))  # so that fp16 sees inputs of their usual size
 

@@ -11,7 +11,7 @@ CHUNK_WEIGHTS = 1 << 18  # small enough to stay in cache while a scale is search
 INT4_REACHES = (7.6, 8.0, 8.4, 8.8, 9.3, 9.9)
 
 
-def balance(input_energy: Tensor, weight_energy: Tensor) -> Tensor:
+def balance(input_mean_squares: Tensor, weight_mean_squares: Tensor) -> Tensor:
     """A factor for each input, to multiply its weights by and to divide it by.
 
     Rounding adds equal noise to all weights of a rotated group, and the fourth root of this ratio
@@ -19,13 +19,13 @@ def balance(input_energy: Tensor, weight_energy: Tensor) -> Tensor:
     which keeps their scales well inside fp16.
     """
 
-    def damped(energy: Tensor) -> Tensor:
-        energy = energy.double().nan_to_num(0, 0, 0)
-        return energy + 0.02 * energy.median() + 1e-9 * energy.mean() + 1e-60
+    def damped(mean_squares: Tensor) -> Tensor:
+        mean_squares = mean_squares.double().nan_to_num(0, 0, 0)
+        return mean_squares + 0.02 * mean_squares.median() + 1e-9 * mean_squares.mean() + 1e-60
 
-    weight_energy = damped(weight_energy)
-    factors = (damped(input_energy) / weight_energy) ** 0.25
-    return (factors / (factors.square() * weight_energy).mean().sqrt()).clamp(1e-15, 1e15).float()
+    weight_mean_squares = damped(weight_mean_squares)
+    factors = (damped(input_mean_squares) / weight_mean_squares) ** 0.25
+    return (factors / (factors.square() * weight_mean_squares).mean().sqrt()).clamp(1e-15, 1e15).float()
 
 
 @functools.cache

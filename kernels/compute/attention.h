@@ -31,7 +31,7 @@ inline View view_of(const Attention& op, int row) {
   return view;
 }
 
-// Consecutive queries of one sequence. Query q of a key head is member q % group of row q / group.
+// Consecutive queries of one sequence. Query q of a KV head is member q % group of row q / group.
 struct QueryTile {
   int first, count;
 };

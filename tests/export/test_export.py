@@ -135,6 +135,7 @@ def test_files_as_people_save_them_and_replacing_a_bundle(own_checkpoint, own_bu
     assert "cpu draft           100%" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_huge_context_a_tied_head_and_generation_defaults(tmp_path):
     folder = save(tiny_model(max_position_embeddings=10**7, tie_word_embeddings=True), tmp_path / "checkpoint")
     edit_json(folder / "generation_config.json", do_sample=True, temperature=3.0, top_k=50, eos_token_id=[0, 1])

@@ -57,6 +57,7 @@ def test_fp16_is_close_and_parts_only_at_ties(bundles, reference, backend, quant
     assert sum(agreed) > 100
 
 
+@pytest.mark.slow
 def test_a_tied_matrix_is_stored_once(tmp_path):
     tied = tiny_model(tie_word_embeddings=True, max_position_embeddings=8)
     bundle = export(save(tied, tmp_path / "tied"), tmp_path / "bundle", quant="none", backend="cuda", progress=False)

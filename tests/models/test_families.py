@@ -57,7 +57,8 @@ def test_on_stock_operators(families, family, backend):
         )
 
 
-@pytest.mark.parametrize("family", quick(FAMILIES, "gemma3_text"))
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_quantized_it_stays_close_and_trees_roll_back_exactly(families, family):
     folder, bundle = families(family, "int8")
     expected = expected_logits(folder)

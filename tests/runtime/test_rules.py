@@ -101,6 +101,7 @@ def test_reference_values_by_shape(verify, replacement, expected):
         ("delayed", (1, 2, 1), 1.800473),
     ],
 )
+@pytest.mark.slow
 def test_reference_values_of_the_named_rules(name, shape, accepted):
     assert measure(RULES[name].verify, shape, RULES[name].replacement) == (pytest.approx(accepted, abs=1e-6), 0)
 
