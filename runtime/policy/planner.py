@@ -72,6 +72,8 @@ class Planner:
 
     def plan(self, roots: list[Node], spare_picks: int) -> Plan:
         """`spare_picks` rows with logits are left for others."""
+        if not any(self.pool.drafting[root.sequence].drafters for root in roots):
+            return Plan()
         pool, plan = self.pool, Plan(roots, began=time.perf_counter())
         skipped = self._gate.skips_round(roots)
         for root in roots:

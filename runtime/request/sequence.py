@@ -136,5 +136,5 @@ class Sequence:
 
     def _add_chunk(self) -> None:
         logprobs, self._logprobs = None if self.options.logprobs is None else self._logprobs, []
-        tokens, stats = self.tokens[self._emitted :], dataclasses.replace(self.stats)
+        tokens, stats = self.tokens[self._emitted :], Stats(**vars(self.stats))  # faster than `replace`
         self._chunks.append((Chunk(self._text.take(), tokens, logprobs, self.finish_reason, stats), len(self.tokens)))
