@@ -47,9 +47,10 @@ def drafts(folder):
 
 
 def rules(folder):
-    names = "token", "block", "specinfer", "recursive", "traversal", "multipath", "delayed"
+    """Under the block rules, how many random numbers a round uses depends on how the CPU rounds. So they run greedy."""
+    names = {"token": 1.5, "specinfer": 1.5, "recursive": 1.5, "block": 0, "traversal": 0, "multipath": 0, "delayed": 0}
     with foretree.load(folder / "eagle3") as model:
-        return [seen(model.generate(PROMPT, temperature=1.5, seed=2, verify=name, **LENGTH)) for name in names]
+        return [seen(model.generate(PROMPT, temperature=names[name], seed=2, verify=name, **LENGTH)) for name in names]
 
 
 def text(folder):
