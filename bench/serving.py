@@ -20,7 +20,7 @@ import uvicorn
 
 import foretree
 from foretree.bench.prompts import BUILT_IN, read_cases
-from foretree.server.app import Settings, create_app
+from foretree.server.app import ServerOptions, create_app
 
 CHATS = [[{"role": "user", "content": case.prompt}] for case in read_cases(BUILT_IN) if len(case.prompt) < 250]
 MALFORMED = ["{", "[]", '{"messages": 3}', '{"messages": [{}]}', json.dumps({"messages": CHATS[0], "top_p": 9})]
@@ -45,7 +45,8 @@ def ask(port: int, **request: Any) -> tuple[int, str]:
 
 def overhead(model: foretree.Model) -> None:
     """Both use one model, since two copies of the weights can differ in speed by more than the server costs."""
-    server = uvicorn.Server(uvicorn.Config(create_app(model, Settings("model", None, 8, 1 << 20)), log_level="warning"))
+    options = ServerOptions("model", api_key=None, capacity=8, max_body=1 << 20, origins=[])
+    server = uvicorn.Server(uvicorn.Config(create_app(model, options), log_level="warning"))
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as pool:
         pool.submit(server.run, [listener])
         runs = {

@@ -2,6 +2,8 @@
 
 import html.parser
 import json
+import runpy
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +11,8 @@ from foretree import ForetreeError
 from foretree.bench.prompts import read_cases, spread
 from foretree.runtime.model import internals_of
 from foretree.runtime.sampling.rules.verification import RULES
+
+ROOT = Path(__file__).parents[1]
 
 LINES = ["one, é", "two\u2028halves"]
 FORMS = {
@@ -113,3 +117,13 @@ def test_inspect(run, own_bundle, model, monkeypatch):
     path.write_bytes(path.read_bytes()[::-1])
     assert run("inspect", own_bundle)[0] == 0
     assert "target.weights has changed" in run("inspect", own_bundle, "--verify")[2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("script", sorted(ROOT.glob("bench/*.py")), ids=lambda path: path.stem)
+def test_each_script_starts(script, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(script.parent)
+    monkeypatch.setattr("sys.argv", [script.name, "--help"])
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_path(str(script), run_name="__main__")
+    assert capsys.readouterr().out.startswith("usage:")
