@@ -75,7 +75,7 @@ def test_all_buckets_of_a_real_model_share_its_weights(real_plan):
 
 @pytest.mark.download
 @pytest.mark.xfail(
-    reason="tensorrt-rtx stores its kernels' source for each layer and profile: see docs/gpu.md", strict=True
+    reason="tensorrt-rtx stores its kernels' source for each layer and profile: see docs/performance.md", strict=True
 )
 def test_the_whole_plan_is_within_a_tenth_of_the_weights(real_plan):
     assert real_plan[0].nbytes <= 1.1 * real_plan[1]
