@@ -147,6 +147,7 @@ def leaves(document):
             yield from leaves(value)
 
 
+@pytest.mark.slow
 def test_any_edit_of_the_manifest_runs_or_gets_an_error(own_bundle):
     path, chooser, refused = own_bundle / "manifest.json", random.Random(0), 0
     original = path.read_text()

@@ -55,6 +55,7 @@ def test_one_token(model, options):
     assert_follows(samples, dict(enumerate(expected)))
 
 
+@pytest.mark.slow
 def test_three_tokens_through_a_tree(model):
     prompt, options, expected = random_tokens(5), {"temperature": 1.0, "top_k": 3}, {(): 1.0}
     for _ in range(3):
