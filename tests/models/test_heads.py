@@ -11,12 +11,11 @@ from foretree.export import export
 from foretree.export.checkpoint.drafts import open_draft
 from foretree.export.checkpoint.files import Checkpoint
 from foretree.export.checkpoint.source import SourceModel
-from support import VOCABULARY, on_every_backend, random_tokens, save, tiny_model, tiny_tokenizer
+from support import VOCABULARY, on_every_backend, quick, random_tokens, save, tiny_model, tiny_tokenizer
 
 
 @on_every_backend
-@pytest.mark.parametrize("kind", heads.KINDS)
-@pytest.mark.slow
+@pytest.mark.parametrize("kind", quick(heads.KINDS, "eagle3"))
 def test_logits_over_rounds_with_rejections(headed, kind, backend):
     reference = heads.reference_for(kind, heads.deep_model())
     assert heads.error_over_rounds(headed(kind, "none"), reference, backend) < 1e-3
