@@ -1,20 +1,54 @@
 // Compiled once for each instruction set, which FORETREE_SET names.
+// A set with a FORETREE_BASE differs from that one only in its integer products, and borrows all the rest.
 #define FORETREE_QUOTE(text) #text
 #define FORETREE_TEXT(text) FORETREE_QUOTE(text)
-#define FORETREE_PASTE(set) set##_kernels
-#define FORETREE_TABLE(set) FORETREE_PASTE(set)
 
 #include FORETREE_SET_HEADER
+#include "compute/linear.h"
+
+#ifdef FORETREE_BASE
+namespace foretree::FORETREE_BASE {
+const Kernels& kernels();
+}
+
+namespace foretree::FORETREE_SET {
+
+static void base_linear(const Linear& op, const Pool& pool) { FORETREE_BASE::kernels().linear(op, pool); }
+
+const Kernels& kernels() {
+  static const Kernels table = [] {
+    Kernels own = FORETREE_BASE::kernels();
+    own.name = FORETREE_TEXT(FORETREE_SET), own.linear = linear<base_linear>;
+    return own;
+  }();
+  return table;
+}
+
+}  // namespace foretree::FORETREE_SET
+#else
 #include "compute/attention.h"
 #include "compute/embed.h"
-#include "compute/linear.h"
 #include "compute/noise.h"
 #include "compute/rank.h"
+#include "compute/sampling.h"
 
-namespace foretree {
+namespace foretree::FORETREE_SET {
 
-extern const Kernels FORETREE_TABLE(FORETREE_SET) = {
-    FORETREE_TEXT(FORETREE_SET), FORETREE_SET::linear, FORETREE_SET::add_norm, FORETREE_SET::embed,
-    FORETREE_SET::attention,     FORETREE_SET::commit, FORETREE_SET::rank,     FORETREE_SET::noise};
+const Kernels& kernels() {
+  static constexpr Kernels table = {FORETREE_TEXT(FORETREE_SET),
+                                    linear<float_linear>,
+                                    add_norm,
+                                    embed,
+                                    attention,
+                                    commit,
+                                    rank,
+                                    noise,
+                                    sample,
+                                    penalize,
+                                    log_sum_exp,
+                                    likeliest};
+  return table;
+}
 
-}  // namespace foretree
+}  // namespace foretree::FORETREE_SET
+#endif

@@ -9,6 +9,7 @@ namespace foretree {
 constexpr int kPanel = 32;      // output columns that are packed together
 constexpr int kBlock = 32;      // cache slots that are stored together
 constexpr int kMaxGroup = 128;  // inputs that share a scale: 32, 64 or 128
+constexpr int kScaleRows = 2;   // of 32 bytes: the scales that follow a block's keys or values at int8
 constexpr int kMaxHead = 512;
 constexpr int kMaxRanks = 16;
 
@@ -16,6 +17,7 @@ struct Pool {
   // Runs task(data, 0) to task(data, count - 1) in any order, on any threads, and waits.
   void (*run)(const void* context, void (*task)(void*, size_t), size_t count, void* data);
   const void* context;
+  int threads;  // that may share the tasks
 };
 
 struct Matrix {
@@ -72,7 +74,7 @@ struct Embed {
 
 struct Cache {
   void* data;
-  bool fp16;  // or else fp32
+  int bits;  // 8 for int8 with scales, 16 or 32 for floats
   int blocks, heads;
   int head_size;  // padded to a multiple of kBlock
 };
@@ -119,19 +121,44 @@ struct Noise {
   float* output;
 };
 
+// The token with the best logit + temperature * noise, among those that pass top_k, then top_p, then min_p.
+struct Sample {
+  const float *logits, *noise;
+  int vocabulary;
+  double temperature;  // positive
+  int top_k;           // 0 for all. Tokens that tie with the last also pass
+  double top_p, min_p;
+};
+
+// Lowers the logits of tokens that the text holds.
+struct Penalize {
+  float* logits;
+  const int32_t *tokens, *counts;  // each token once, with how often it was emitted: 0 if only the prompt has it
+  int size;
+  float repetition, frequency, presence;
+};
+
 struct Kernels {
   const char* name;
   void (*linear)(const Linear&, const Pool&);
   void (*add_norm)(const AddNorm&);
   void (*embed)(const Embed&);
   void (*attention)(const Attention&, const Pool&);
-  void (*commit)(const Commit&);
-  void (*rank)(const Rank&);
+  void (*commit)(const Commit&, const Pool&);
+  void (*rank)(const Rank&, const Pool&);
   void (*noise)(const Noise&);
+  int32_t (*sample)(const Sample&);
+  void (*penalize)(const Penalize&);
+  float (*log_sum_exp)(const float* logits, int vocabulary);
+  // The `count` highest logits' tokens, in order; ties go to the lower id. `count` is at most the vocabulary.
+  void (*likeliest)(const float* logits, int vocabulary, int count, int32_t* tokens);
 };
 
 // The instruction sets that this CPU can run, fastest first; null past the last.
 const Kernels* supported_kernels(int index);
+
+// The one that FORETREE_ISA names, or null if this CPU lacks it; by default the fastest.
+const Kernels* chosen_kernels();
 
 // Memory of the calling thread, aligned to a cache line and valid until its next call for the same use.
 enum class Scratch { kShared, kTask };

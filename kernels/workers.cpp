@@ -1,9 +1,9 @@
 #include "workers.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <chrono>
+
+#include "system.h"
 
 namespace foretree {
 namespace {
@@ -25,7 +25,7 @@ void relax(unsigned spins) {
 }  // namespace
 
 Workers::Workers(int threads)
-    : threads_(threads), process_(getpid()), shares_(threads), successors_(kSuccessors), sleepers_(new Sleepers) {
+    : threads_(threads), process_(process_id()), shares_(threads), successors_(kSuccessors), sleepers_(new Sleepers) {
   try {
     for (int self = 1; self < threads; ++self) sleepers_->threads.emplace_back([this, self] { serve(self); });
   } catch (...) {
@@ -37,7 +37,7 @@ Workers::Workers(int threads)
 Workers::~Workers() { stop(); }
 
 void Workers::stop() {
-  if (getpid() != process_) return void(sleepers_.release());
+  if (process_id() != process_) return void(sleepers_.release());
   stopping_ = true;
   {
     const std::lock_guard lock(sleepers_->mutex);
@@ -51,7 +51,7 @@ Pool Workers::pool() {
   return {[](const void* self, void (*task)(void*, size_t), size_t count, void* data) {
             static_cast<Workers*>(const_cast<void*>(self))->run(task, count, data);
           },
-          this};
+          this, threads_};
 }
 
 // A collision only fetches the wrong memory.
@@ -75,7 +75,7 @@ void Workers::run(void (*task)(void*, size_t), size_t count, void* data) {
     shares_[owner].range.store(front | back << 32, std::memory_order_release);
   }
   ++job_;
-  if (asleep_ && getpid() == process_) {
+  if (asleep_ && process_id() == process_) {
     const std::lock_guard lock(sleepers_->mutex);
     sleepers_->wake.notify_all();
   }

@@ -6,11 +6,7 @@
 
 namespace foretree::FORETREE_SET {
 
-// Adding this rounds a float to an integer, which then sits in the low bits.
-constexpr float kRounder = 0x1.8p23f;
 constexpr float kLn2High = 0x1.63p-1f, kLn2Low = float(0.6931471805599453 - 0x1.63p-1);
-
-FORETREE_INLINE Ints rounded(Floats x) { return bits_as<Ints>(x + kRounder) - bits_as<int32_t>(kRounder); }
 
 // Exactly 0 below -80, which masks a key and keeps slow subnormals out of later products.
 FORETREE_INLINE Lanes exp(Lanes argument) {

@@ -1,8 +1,8 @@
 // Linear: norm, input quantization, matrix product, bias, activation and residual, in one operator.
 #pragma once
-#include "compute/functions.h"
+#include "compute/float_product.h"
+#include "compute/int_product.h"
 #include "compute/norm.h"
-#include "compute/products.h"
 
 namespace foretree::FORETREE_SET {
 
@@ -27,32 +27,6 @@ class InputRow {
   NormalisedRow row_;
   const float *gain_, *shift_;
 };
-
-// The Hadamard transform spreads outliers over their group, so that int8 loses little. The weights undo it.
-template <int Count>
-void quantize_row(const InputRow& input, const Matrix& matrix, QuantizedRows to, int row, int rows, int first_group,
-                  int end_group) {
-  const int offset = matrix.bits == 4 ? 8 : kInt8Offset;
-  for (int group = first_group; group < end_group; ++group) {
-    Lanes x[Count], largest = splat(0x1p-100f);
-    FORETREE_UNROLL
-    for (int i = 0; i < Count; ++i) x[i] = input.at((group * Count + i) * kLanes);
-    hadamard(x);
-    FORETREE_UNROLL
-    for (int i = 0; i < Count; ++i) largest = max(largest, abs(x[i]));  // in this order, a NaN reaches the scale
-    const float peak = max_of(largest);
-    Lanes total = splat(0);
-    FORETREE_UNROLL
-    for (int i = 0; i < Count; ++i) {
-      const Lanes levels = clamp(x[i] * splat(127 / peak), 127) + splat(kRounder) - splat(kRounder);
-      total = total + levels;
-      int8_t* bytes = to.values + ((group * Count + i) / 2 * rows + row) * kSlice + i % 2 * kLanes;
-      FORETREE_UNROLL
-      for (int p = 0; p < kParts; ++p) narrow_bytes(bytes + p * kWidth, rounded(levels.part[p]));
-    }
-    to.groups[group * rows + row] = {peak / 127, -offset * int32_t(sum_of(total))};
-  }
-}
 
 inline void write_outputs(const Linear& op, int panel, int first_row, int rows, const PanelRow* results) {
   for (int r = 0; r < rows; ++r) {
@@ -85,7 +59,7 @@ inline void skip_panel(const Linear& op, int panel) {
   }
 }
 
-// Calls product(rows, first row, panel, results, prefetch) for every panel and every tile of rows.
+// Calls product(rows, tile, first row, panel, results, prefetch) for every panel and every tile of rows.
 template <int MostRows, class Product>
 void for_each_tile(const Linear& op, const Pool& pool, Product product) {
   const Matrix& matrix = op.matrix;
@@ -101,12 +75,10 @@ void for_each_tile(const Linear& op, const Pool& pool, Product product) {
       for (int tile = 0; tile < tiles.pieces; ++tile) {
         with_constant<MostRows>(tiles.size(tile), [&](auto rows) {
           // A panel that is read several times stays in cache, so each reading fetches a share of the next one.
-          const int calls = matrix.bits == 32 ? 1 : prefetches_per_line(rows);
-          const bool once = tiles.pieces == 1 && (matrix.bits == 32 || int_registers(rows) * kWidth == kPanel);
-          const Prefetch ahead = {weights + (once ? kPrefetchBytes : panel_bytes + panel_bytes * tile / tiles.pieces),
-                                  uintptr_t(divide_up(64, tiles.pieces * calls))};
+          const size_t distance = tiles.pieces == 1 ? kPrefetchBytes : panel_bytes + panel_bytes * tile / tiles.pieces;
+          const Prefetch ahead = {weights + distance, uintptr_t(divide_up(64, tiles.pieces))};
           PanelRow results[rows.value] = {};
-          product(rows, tiles.start(tile), panel, results, ahead);
+          product(rows, tile, tiles.start(tile), panel, results, ahead);
           write_outputs(op, panel, tiles.start(tile), rows, results);
         });
       }
@@ -116,31 +88,48 @@ void for_each_tile(const Linear& op, const Pool& pool, Product product) {
 
 inline bool has_many_inputs(const Linear& op) { return size_t(op.rows) * op.inputs >= 12288; }
 
+// Quantizes some groups of a tile. Its first row then says whether any row may overflow.
+template <int Bits>
+void quantize_tile(const Linear& op, QuantizedRows tile, int first_row, int rows, int first_group, int end_group) {
+  for (int row = 0; row < rows; ++row) {
+    with_group(op.matrix.group, [&](auto count) {
+      quantize_row<count.value>(InputRow(op, first_row + row), Bits, tile, row, rows, first_group, end_group);
+    });
+  }
+  for (int group = first_group; group < end_group; ++group) {
+    GroupInfo* info = tile.groups + group * rows;
+    for (int row = 1; kShortSums && row < rows; ++row) info->may_overflow |= info[row].may_overflow;
+    with_constant<int_rows(Bits)>(rows, [&](auto count) {
+      if constexpr (rotates(Bits, count.value)) rotate_group<count.value>(tile, group, op.matrix.group);
+    });
+  }
+}
+
 template <int Bits>
 void int_linear(const Linear& op, const Pool& pool) {
   const Matrix& matrix = op.matrix;
+  const Pieces tiles(op.rows, int_rows(Bits));
   const size_t groups = matrix.inputs / matrix.group, value_bytes = size_t(op.rows) * matrix.inputs;
-  auto* values = static_cast<int8_t*>(scratch(Scratch::kShared, value_bytes + op.rows * groups * sizeof(GroupInfo)));
-  const auto tile_at = [&](size_t row) {
+  const size_t lines = rotates(Bits, int_rows(Bits)) ? groups * rotated_lines(matrix.group) : 0;
+  auto* rotated =
+      static_cast<RotatedWords*>(scratch(Scratch::kShared, tiles.pieces * lines * sizeof(RotatedWords) + value_bytes +
+                                                               op.rows * groups * sizeof(GroupInfo)));
+  auto* values = reinterpret_cast<int8_t*>(rotated + tiles.pieces * lines);
+  const auto tile_at = [&](int tile, size_t row) {
     return QuantizedRows{values + row * matrix.inputs,
-                         reinterpret_cast<GroupInfo*>(values + value_bytes) + row * groups};
+                         reinterpret_cast<GroupInfo*>(values + value_bytes) + row * groups, rotated + tile * lines};
   };
-  const Pieces tiles(op.rows, kIntRows);
-  // The rows of a tile share cache lines, so a lone tile is divided by groups.
-  const Pieces parts(int(groups), tiles.pieces == 1 && has_many_inputs(op) ? divide_up(int(groups), 2) : int(groups));
+  // The rows of a tile share cache lines, so a few tiles are divided by groups.
+  const int wanted = has_many_inputs(op) ? divide_up(pool.threads, tiles.pieces) : 1;
+  const Pieces parts(int(groups), divide_up(int(groups), wanted));
   for_each(pool, has_many_inputs(op), tiles.pieces * parts.pieces, [&](int task) {
-    const int tile = task / parts.pieces, part = task % parts.pieces, first = tiles.start(tile),
-              rows = tiles.size(tile);
-    for (int row = 0; row < rows; ++row) {
-      with_group(matrix.group, [&](auto count) {
-        quantize_row<count.value>(InputRow(op, first + row), matrix, tile_at(first), row, rows, parts.start(part),
-                                  parts.start(part + 1));
-      });
-    }
+    const int tile = task / parts.pieces, part = task % parts.pieces, first = tiles.start(tile);
+    quantize_tile<Bits>(op, tile_at(tile, first), first, tiles.size(tile), parts.start(part), parts.start(part + 1));
   });
-  for_each_tile<kIntRows>(op, pool, [&](auto rows, int first, int panel, PanelRow* results, Prefetch ahead) {
-    int_product<Bits, rows.value>(results, tile_at(first), matrix, panel, ahead);
-  });
+  for_each_tile<int_rows(Bits)>(op, pool,
+                                [&](auto rows, int tile, int first, int panel, PanelRow* results, Prefetch ahead) {
+                                  int_product<Bits, rows.value>(results, tile_at(tile, first), matrix, panel, ahead);
+                                });
 }
 
 inline void float_linear(const Linear& op, const Pool& pool) {
@@ -151,17 +140,18 @@ inline void float_linear(const Linear& op, const Pool& pool) {
     const InputRow input(op, row);
     for (int i = 0; i < inputs; i += kLanes) store(values + row * stride + i, input.at(i));
   });
-  for_each_tile<kFloatRows>(op, pool, [&](auto rows, int first, int panel, PanelRow* results, Prefetch ahead) {
+  for_each_tile<kFloatRows>(op, pool, [&](auto rows, int, int first, int panel, PanelRow* results, Prefetch ahead) {
     const float* weights = static_cast<const float*>(op.matrix.values) + size_t(panel) * inputs * kPanel;
     float_product<rows.value>(results, values + first * stride, stride, weights, inputs, ahead);
   });
 }
 
-inline void linear(const Linear& op, const Pool& pool) {
+template <void (*FloatLinear)(const Linear&, const Pool&)>
+void linear(const Linear& op, const Pool& pool) {
   if (op.rows == 0) return;
   if (op.matrix.bits == 4) return int_linear<4>(op, pool);
   if (op.matrix.bits == 8) return int_linear<8>(op, pool);
-  float_linear(op, pool);
+  FloatLinear(op, pool);
 }
 
 }  // namespace foretree::FORETREE_SET

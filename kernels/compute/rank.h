@@ -1,7 +1,7 @@
 // Rank: each row's best tokens, by logit plus scaled Gumbel noise.
 #pragma once
 #include "compute/functions.h"
-#include "kernels.h"
+#include "compute/tasks.h"
 
 namespace foretree::FORETREE_SET {
 
@@ -64,8 +64,8 @@ inline void rank_row(const Rank& op, int row) {
   }
 }
 
-inline void rank(const Rank& op) {
-  for (int row = 0; row < op.rows; ++row) rank_row(op, row);
+inline void rank(const Rank& op, const Pool& pool) {
+  for_each(pool, op.vocabulary >= 4096, op.rows, [&](int row) { rank_row(op, row); });
 }
 
 }  // namespace foretree::FORETREE_SET

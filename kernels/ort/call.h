@@ -104,7 +104,7 @@ class Call {
               const Call& call = *static_cast<const Call*>(self);
               check(call.api_, KernelContext_ParallelFor(call.api_, call.context_, task, count, size_t{0}, data));
             },
-            this};
+            this, 1};
   }
 
  private:

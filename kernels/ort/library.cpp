@@ -1,21 +1,16 @@
 // The shared library's entry points: registers the operators with an ONNX Runtime session.
-#include <cstdlib>
 #include <iterator>
 
 #include "ort/operators.h"
-
-#define FORETREE_EXPORT extern "C" __attribute__((visibility("default")))
+#include "system.h"
 
 namespace foretree::ort {
 namespace {
 
 thread_local std::shared_ptr<Workers> workers_for_new_sessions;
 
-const Kernels& chosen_kernels() {
-  const char* forced = std::getenv("FORETREE_ISA");
-  for (int index = 0; const Kernels* kernels = supported_kernels(index); ++index) {
-    if (!forced || !*forced || !std::strcmp(forced, kernels->name)) return *kernels;
-  }
+const Kernels& required_kernels() {
+  if (const Kernels* kernels = chosen_kernels()) return *kernels;
   throw std::invalid_argument("FORETREE_ISA names an instruction set that this CPU lacks");
 }
 
@@ -51,7 +46,7 @@ CustomOp describe() {
   table.KernelDestroy = [](void* kernel) { delete static_cast<Instance*>(kernel); };
   table.CreateKernelV2 = [](const CustomOp*, const Api* api, const KernelInfo* info, void** kernel) {
     return guarded(api, [&] {
-      *kernel = new Instance{api, chosen_kernels(), workers_for_new_sessions, Operator(Attributes(api, info))};
+      *kernel = new Instance{api, required_kernels(), workers_for_new_sessions, Operator(Attributes(api, info))};
     });
   };
   table.KernelComputeV2 = [](void* kernel, Context* context) {
@@ -94,16 +89,6 @@ FORETREE_EXPORT bool foretree_share_workers(int threads) {
   } catch (const std::exception&) {
     return false;
   }
-}
-
-FORETREE_EXPORT void foretree_fill_noise(float* output, int vocabulary, uint64_t seed, uint64_t position) {
-  supported_kernels(0)->noise({seed, position, vocabulary, output});
-}
-
-// The name of the index-th instruction set that this CPU can run, fastest first; null past the last.
-FORETREE_EXPORT const char* foretree_instruction_set(int index) {
-  const Kernels* kernels = supported_kernels(index);
-  return kernels ? kernels->name : nullptr;
 }
 
 }  // namespace foretree::ort

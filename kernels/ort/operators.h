@@ -1,5 +1,5 @@
 // The operators: each checks its tensors, so that no graph or input can make a kernel leave its buffers.
-// export/definitions.py defines what they compute.
+// tests/definitions.py defines what they compute.
 #pragma once
 #include <cstring>
 
@@ -38,18 +38,21 @@ inline Matrix next_matrix(Call& call) {
   return matrix;
 }
 
+inline int bits_of(const Tensor& cache) { return cache.type == kInt8 ? 8 : cache.type == kHalf ? 16 : 32; }
+
 // State is updated in place when its input and output are bound to one buffer, and copied otherwise.
 inline void* updated_in_place(Call& call, size_t output, const Tensor& state) {
   void* data = call.output<void>(output, state.sizes, state.rank);
-  if (data != state.data) std::memcpy(data, state.data, state.count() * (state.type == kHalf ? 2 : 4));
+  if (data != state.data) std::memcpy(data, state.data, state.count() * bits_of(state) / 8);
   return data;
 }
 
 inline Cache cache_of(Call& call, size_t output, const Tensor& cache) {
   cache.shaped({kAnySize, kAnySize, kAnySize, 2, kAnySize, kBlock}, "the cache");
-  require(cache.type == kHalf || cache.type == kFloat, "wrong type of cache");
-  require(cache[4] % kBlock == 0 && cache[4] <= kMaxHead, "wrong head size of the cache");
-  return {updated_in_place(call, output, cache), cache.type == kHalf, cache[1], cache[2], cache[4]};
+  require(cache.type == kInt8 || cache.type == kHalf || cache.type == kFloat, "wrong type of cache");
+  const int size = cache[4] - (cache.type == kInt8 ? kScaleRows : 0);
+  require(size > 0 && size % kBlock == 0 && size <= kMaxHead, "wrong head size of the cache");
+  return {updated_in_place(call, output, cache), bits_of(cache), cache[1], cache[2], size};
 }
 
 struct LinearOperator {
@@ -209,7 +212,7 @@ struct CommitOperator {
       require(op.moves[i] >= 0 && op.moves[i] < (i % 3 ? op.cache.blocks * kBlock : cache[0]),
               "a move is out of range");
     }
-    kernels.commit(op);
+    kernels.commit(op, call.pool());
   }
 };
 
@@ -240,7 +243,7 @@ struct ChooseOperator {
     Rank op = next_ranking(call, width);
     op.ranks = 1;
     op.tokens = call.output<int32_t>(0, {width});
-    kernels.rank(op);
+    kernels.rank(op, call.pool());
   }
 };
 
@@ -260,7 +263,7 @@ struct RankOperator {
     op.ranks = ranks, op.sharpness = sharpness;
     op.tokens = call.output<int32_t>(0, {width, ranks});
     op.chances = call.output<float>(1, {width, ranks});
-    kernels.rank(op);
+    kernels.rank(op, call.pool());
   }
 };
 

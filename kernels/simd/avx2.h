@@ -1,33 +1,17 @@
 // AVX2 with FMA and F16C. simd/lanes.h lists what an instruction set provides.
 #pragma once
-#include <immintrin.h>
-
-#include <cstdint>
+#include "simd/ymm.h"
 
 namespace foretree::FORETREE_SET {
 
-constexpr int kWidth = 8;
-using Floats = float __attribute__((vector_size(32)));
-using Ints = int32_t __attribute__((vector_size(32)));
-using Words = uint32_t __attribute__((vector_size(32)));
+// Up to six rows, two registers of columns share each broadcast. More rows leave room for only one.
+constexpr int int_rows(int bits) { return bits == 4 ? 9 : 4; }
+constexpr bool rotates(int bits, int rows) { return bits == 4 && rows > 6; }
+constexpr int int_registers(int bits, int rows) { return rotates(bits, rows) ? 1 : rows <= 2 ? 4 : 2; }
 
-constexpr int kFloatRows = 3;
-constexpr int kIntRows = 4;
-constexpr int int_registers(int rows) { return rows == 1 ? 4 : 2; }
-
-inline Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
-inline Floats widen_halves(const uint16_t* from) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)from)); }
-inline void narrow_halves(uint16_t* to, Floats x) {
-  _mm_storeu_si128((__m128i*)to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
-}
-inline void narrow_bytes(int8_t* to, Ints x) {
-  const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
-  _mm_storel_epi64((__m128i*)to, _mm_packs_epi16(shorts, shorts));
-}
-
-// Over 32 inputs a 16-bit lane gathers 16 products of at most 15 * 127, which cannot overflow.
 constexpr bool kShortSums = true;
-constexpr int kInt8Offset = 0;
+constexpr int weight_offset(int bits) { return bits == 4 ? 8 : 0; }
+using Int4Sums = Ints;
 
 inline Ints widen_sums(Ints sum) { return (Ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
 inline Ints dot_int4(Ints sum, Ints weights, Ints inputs) {

@@ -4,11 +4,13 @@
 // An instruction set's header provides:
 //   Floats, Ints, Words           its registers, of kWidth lanes
 //   fused                         a * b + c, rounded once
-//   widen_halves, narrow_halves   fp16 loads and stores; narrow_bytes stores the low byte of each lane
+//   widen_halves, narrow_halves   fp16 loads and stores; widen_bytes and narrow_bytes are those of int8
 //   dot_int4, dot_int8            per lane, four weight bytes times four input bytes, added to a sum
-//   kShortSums, widen_sums        whether dot_int4 sums in 16 bits, to be widened every 32 inputs
-//   kInt8Offset                   what dot_int8 adds to each weight
-//   kFloatRows, kIntRows, int_registers   the register tiles of the two matrix products
+//   Int4Sums, widen_sums          what dot_int4 adds to, and that as 32-bit lanes
+//   kShortSums                    whether a lane of Int4Sums is two sums of 16 bits, which a group can overflow
+//   weight_offset                 what a dot product adds to each weight
+//   kFloatRows, int_rows, int_registers   the register tiles of the two matrix products
+//   kRowRun, rotates              the layout of a tile's inputs (compute/quantized_rows.h)
 #pragma once
 #include <cstdint>
 #include <cstring>
@@ -56,9 +58,22 @@ FORETREE_INLINE Floats to_floats(Integers x) {
   }
 }
 
+// Adding this rounds a float to an integer, which then sits in the low bits.
+constexpr float kRounder = 0x1.8p23f;
+FORETREE_INLINE Ints rounded(Floats x) { return bits_as<Ints>(x + kRounder) - bits_as<int32_t>(kRounder); }
+
+template <int... Lane>
+constexpr Ints lane_numbers(std::integer_sequence<int, Lane...>) {
+  return Ints{Lane...};
+}
+constexpr Ints lane_numbers() { return lane_numbers(std::make_integer_sequence<int, kWidth>{}); }
+
 struct Lanes {
   Floats part[kParts];
 };
+
+using PanelRow = Lanes[2];  // 32 columns of a product
+FORETREE_INLINE Floats& register_of(PanelRow& row, unsigned index) { return reinterpret_cast<Floats*>(row)[index]; }
 
 template <class Function, class... Operands>
 FORETREE_INLINE Lanes map(Function function, Operands... operands) {
@@ -110,6 +125,12 @@ FORETREE_INLINE Lanes load(const uint16_t* from) {
   for (int p = 0; p < kParts; ++p) result.part[p] = widen_halves(from + p * kWidth);
   return result;
 }
+FORETREE_INLINE Lanes load(const int8_t* from) {
+  Lanes result;
+  FORETREE_UNROLL
+  for (int p = 0; p < kParts; ++p) result.part[p] = to_floats(widen_bytes(from + p * kWidth));
+  return result;
+}
 FORETREE_INLINE void store(float* to, Lanes value) {
   FORETREE_UNROLL
   for (int p = 0; p < kParts; ++p) std::memcpy(to + p * kWidth, &value.part[p], sizeof(Floats));
@@ -117,6 +138,12 @@ FORETREE_INLINE void store(float* to, Lanes value) {
 FORETREE_INLINE void store(uint16_t* to, Lanes value) {
   FORETREE_UNROLL
   for (int p = 0; p < kParts; ++p) narrow_halves(to + p * kWidth, value.part[p]);
+}
+
+// Rounds numbers from -127 to 127.
+FORETREE_INLINE void store(int8_t* to, Lanes value) {
+  FORETREE_UNROLL
+  for (int p = 0; p < kParts; ++p) narrow_bytes(to + p * kWidth, rounded(value.part[p]));
 }
 
 // For the end of a row, where only `count` numbers exist: any count is allowed.
@@ -139,6 +166,16 @@ FORETREE_INLINE Register exchange_within(Register x, std::integer_sequence<int, 
   return __builtin_shufflevector(x, x, (Lane ^ Distance)...);
 #else
   return __builtin_shuffle(x, decltype(x < x){(Lane ^ Distance)...});
+#endif
+}
+
+// For a mask that is known when compiling. GCC would make `mask ? a : b` a slower, variable blend.
+template <class Register>
+FORETREE_INLINE Register blend(decltype(Register{} < Register{}) mask, Register a, Register b) {
+#ifdef __clang__
+  return mask ? a : b;
+#else
+  return __builtin_shuffle(b, a, lane_numbers() + (mask & kWidth));
 #endif
 }
 

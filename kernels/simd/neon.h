@@ -1,39 +1,9 @@
 // Arm NEON with the dot-product extension. simd/lanes.h lists what an instruction set provides.
 #pragma once
-#include <arm_neon.h>
-
-#include <cstdint>
-#include <cstring>
+#include "simd/sdot.h"
 
 namespace foretree::FORETREE_SET {
 
-constexpr int kWidth = 4;
-using Floats = float __attribute__((vector_size(16)));
-using Ints = int32_t __attribute__((vector_size(16)));
-using Words = uint32_t __attribute__((vector_size(16)));
-
-constexpr int kFloatRows = 3;
-constexpr int kIntRows = 8;
-constexpr int int_registers(int rows) { return rows == 1 ? 8 : rows <= 4 ? 4 : 2; }
-
-inline Floats fused(Floats a, Floats b, Floats c) {
-  return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
-}
-inline Floats widen_halves(const uint16_t* from) { return (Floats)vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))); }
-inline void narrow_halves(uint16_t* to, Floats x) { vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32((float32x4_t)x))); }
-inline void narrow_bytes(int8_t* to, Ints x) {
-  const int16x4_t shorts = vmovn_s32((int32x4_t)x);
-  const int8x8_t bytes = vmovn_s16(vcombine_s16(shorts, shorts));
-  std::memcpy(to, &bytes, 4);
-}
-
-constexpr bool kShortSums = false;
-constexpr int kInt8Offset = 0;
-
-inline Ints dot_int8(Ints sum, Ints weights, Ints inputs) {
-  return (Ints)vdotq_s32((int32x4_t)sum, (int8x16_t)weights, (int8x16_t)inputs);
-}
-inline Ints dot_int4(Ints sum, Ints weights, Ints inputs) { return dot_int8(sum, weights, inputs); }
-inline Ints widen_sums(Ints sum) { return sum; }
+constexpr int kRowRun = 32;
 
 }  // namespace foretree::FORETREE_SET

@@ -10,8 +10,10 @@ using Ints = int32_t;
 using Words = uint32_t;
 
 constexpr int kFloatRows = 1;
-constexpr int kIntRows = 2;
-constexpr int int_registers(int /*rows*/) { return 4; }
+constexpr int kRowRun = 32;
+constexpr int int_rows(int /*bits*/) { return 2; }
+constexpr bool rotates(int /*bits*/, int /*rows*/) { return false; }
+constexpr int int_registers(int /*bits*/, int /*rows*/) { return 4; }
 
 inline Floats fused(Floats a, Floats b, Floats c) { return __builtin_fmaf(a, b, c); }
 
@@ -29,10 +31,12 @@ inline void narrow_halves(uint16_t* to, Floats x) {
   const uint32_t normal = (magnitude - ((127u - 15u) << 23) + 0xfffu + (magnitude >> 13 & 1)) >> 13;
   *to = uint16_t((bits >> 16 & 0x8000u) | (__builtin_fabsf(x) < 0x1p-14f ? subnormal : normal));
 }
+inline Ints widen_bytes(const int8_t* from) { return *from; }
 inline void narrow_bytes(int8_t* to, Ints x) { *to = int8_t(x); }
 
 constexpr bool kShortSums = false;
-constexpr int kInt8Offset = 0;
+constexpr int weight_offset(int bits) { return bits == 4 ? 8 : 0; }
+using Int4Sums = Ints;
 
 inline Ints dot_int8(Ints sum, Ints weights, Ints inputs) {
   for (int shift = 0; shift < 32; shift += 8) sum += int8_t(weights >> shift) * int8_t(inputs >> shift);

@@ -141,7 +141,7 @@ void attend_once(const Kernels& kernels, const Pool& pool, Random& random, Hash&
   const auto rope = random.floats(blocks * kBlock * size, 1);
   vector<float> output(rows * heads * size);
   Attention op = {};
-  op.cache = {halves ? static_cast<void*>(narrow.data()) : wide.data(), halves, blocks, key_heads, padded};
+  op.cache = {halves ? static_cast<void*>(narrow.data()) : wide.data(), halves ? 16 : 32, blocks, key_heads, padded};
   op.qkv = qkv.data(), op.rows = rows, op.heads = heads, op.head_size = size, op.scale = 0.125f;
   op.rope = rope.data(), op.pairs = size / 2, op.positions = positions.data(), op.slots = slots.data();
   op.sequences = sequences.data(), op.lengths = lengths.data(), op.mask = mask.data(), op.span = span;
@@ -151,7 +151,7 @@ void attend_once(const Kernels& kernels, const Pool& pool, Random& random, Hash&
   if (size == 32) op.rope = nullptr, op.pairs = 0;
   kernels.attention(op, pool);
   const vector<int32_t> moves = {0, 3, 1, 0, 40, 2, 1, 95, 63};
-  kernels.commit({op.cache, moves.data(), 3});
+  kernels.commit({op.cache, moves.data(), 3}, pool);
   hash.add(output), hash.add(narrow), hash.add(wide);
 }
 
@@ -165,7 +165,7 @@ void attention(const Kernels& kernels, const Pool& pool, Random& random, Hash& h
   }
 }
 
-void rank(const Kernels& kernels, const Pool&, Random& random, Hash& hash) {
+void rank(const Kernels& kernels, const Pool& pool, Random& random, Hash& hash) {
   for (const int vocabulary : {3, 130, 1001}) {
     const auto logits = random.floats(2 * vocabulary, 20), noise = random.floats(vocabulary, 3);
     const vector<int32_t> noise_rows = {0, 0};
@@ -173,7 +173,8 @@ void rank(const Kernels& kernels, const Pool&, Random& random, Hash& hash) {
     vector<int32_t> tokens(2 * 4);
     vector<float> chances(2 * 4);
     kernels.rank({logits.data(), noise.data(), 2, vocabulary, vocabulary, vocabulary, noise_rows.data(),
-                  temperatures.data(), 4, 1.5f, tokens.data(), chances.data()});
+                  temperatures.data(), 4, 1.5f, tokens.data(), chances.data()},
+                 pool);
     hash.add(tokens), hash.add(chances);
   }
 }
