@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from foretree.runtime.bundle.files import flush, work_folder
+from foretree.runtime.bundle.files import work_folder
 from foretree.runtime.bundle.manifest import MANIFEST, read_manifest
 from foretree.runtime.errors import ForetreeError
+from foretree.runtime.system import flush
 
 FILE_MANAGER_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 

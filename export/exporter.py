@@ -9,10 +9,11 @@ from foretree.export.checkpoint.drafts import open_draft
 from foretree.export.checkpoint.files import Checkpoint
 from foretree.export.checkpoint.source import SourceModel
 from foretree.export.destination import require_replaceable, staged
+from foretree.export.options import ExportOptions
 from foretree.export.progress import bar
 from foretree.export.tuning.skip_search import write_skip_sets
 from foretree.export.tuning.warm_tables import default_tokens, warm_tables
-from foretree.export.writer import ExportOptions, write_bundle, write_manifest
+from foretree.export.writer import write_bundle, write_manifest
 from foretree.runtime.bundle.manifest import MAX_CONTEXT
 from foretree.runtime.checks import path_of, whole_number
 from foretree.runtime.engines.cpu import instruction_set
@@ -32,6 +33,8 @@ def export(
     backend: str | Iterable[str] = "cpu",
     precision: str | None = None,
     warm: int | None = None,
+    kv_cache: str | None = None,
+    effort: str = "default",
     progress: bool = True,
 ) -> Path:
     """Export a checkpoint (a hub name or a folder) as a bundle in the folder `output`, and return its path.
@@ -43,8 +46,10 @@ def export(
     which compute in `precision`: "fp16" (the default), "bf16" or "fp32".
     `warm` is how many tokens the model writes to fill the drafters' tables; by default up to 16,384,
     and none beside a head or a small draft model.
+    `kv_cache` is "fp16" or "int8", for the back end "cpu"; by default fp16, and fp32 with no quantization.
+    `effort` is how hard it works on int4 weights: "fast", "default" or "best".
     """
-    options = ExportOptions.parse(quant, backend, precision)
+    options = ExportOptions.parse(quant, backend, precision, kv_cache, effort)
     if context is not None:
         context = whole_number("context", context, 2, MAX_CONTEXT)
     if warm is not None:

@@ -1,12 +1,16 @@
 """Writes a bundle's graphs, weights, tokenizer and manifest into a folder."""
 
+import dataclasses
 import json
-from dataclasses import dataclass
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from foretree import kernels
 from foretree.export.checkpoint.drafts import Draft
 from foretree.export.checkpoint.source import SourceModel
 from foretree.export.checkpoint.text import read_text_settings
@@ -14,12 +18,13 @@ from foretree.export.checkpoint.vocabularies import share_a_vocabulary, write_re
 from foretree.export.lowering.cpu import lower_to_cpu
 from foretree.export.lowering.graph_files import save_graph
 from foretree.export.lowering.portable import lower_to_portable
-from foretree.export.lowering.portable_weights import PRECISIONS
-from foretree.export.lowering.trace import trace
+from foretree.export.lowering.trace import Trace, trace
 from foretree.export.lowering.weights import WeightFile, WeightSource
+from foretree.export.options import ExportOptions
 from foretree.export.progress import bar
-from foretree.export.quantize.calibrate import calibrate
-from foretree.export.quantize.rounding import BITS
+from foretree.export.quantize.calibrate import built_in_text, calibrate
+from foretree.export.quantize.sequential import round_model
+from foretree.export.tuning.own_text import TEXT_TOKENS, write_own_texts
 from foretree.graphs.choosing import top_graph, verify_graph
 from foretree.graphs.decoding import commit_graph, draft_graph, target_graph
 from foretree.graphs.heads import head_graphs
@@ -28,46 +33,24 @@ from foretree.runtime.bundle.constants import BUCKETS, MAX_PICKS
 from foretree.runtime.bundle.manifest import (
     CHECKSUM,
     FORMAT,
-    LOWERINGS,
+    INT8_CACHE,
     MANIFEST,
     NAMED_TEMPLATES,
     TOKENIZER,
     File,
     Graph,
     Manifest,
+    Text,
     checksum_of,
-    cuda_lacks,
 )
-from foretree.runtime.checks import choice, list_of
 from foretree.runtime.errors import ForetreeError
 from foretree.version import __version__
 
 FP16_ROOM = 55000  # a little under fp16's largest number, since other texts reach a little further
 VOCABULARY_MAP = "bridge.npz"
+LEAST_WRITER = 10**7  # parameters: a smaller model is a toy, whose text would teach nothing
 
-
-@dataclass(frozen=True)
-class ExportOptions:
-    """What a model is exported as."""
-
-    quant: str
-    backends: list[str]
-    precisions: dict[str, str | None]  # of each lowering that the back ends need
-
-    @classmethod
-    def parse(cls, quant: str, backend: object, precision: str | None) -> "ExportOptions":
-        choice("quant", quant, BITS)
-        named = backend.split(",") if isinstance(backend, str) else list_of("backend", backend, "names")
-        backends = list(dict.fromkeys(choice("backend", name, LOWERINGS) for name in named or [""]))
-        if precision is not None:
-            choice("precision", precision, PRECISIONS)
-            if backends == ["cpu"]:
-                raise ForetreeError("precision is for the back ends cuda, tensorrt and onnx; cpu computes in fp32")
-        if "cuda" in backends and (lack := cuda_lacks(quant, precision)):
-            raise ForetreeError(lack)
-        return cls(
-            quant, backends, {LOWERINGS[name]: None if name == "cpu" else precision or "fp16" for name in backends}
-        )
+Graphs = dict[str, dict[str, Graph]]  # by lowering, and by name
 
 
 def write_bundle(
@@ -93,11 +76,17 @@ def write_bundle(
     elif draft and draft.to_target is not None:
         write_reduced_vocabulary(folder / VOCABULARY_MAP, draft.to_target)
 
-    graphs: dict[str, dict[str, Graph]] = {lowering: {} for lowering in options.precisions}
+    writer = _GraphWriter(folder, target, text, options, progress)
     for role, (source, signatures) in roles.items():
-        _write_graphs(folder, role, source, signatures, options, graphs, progress)
+        writer.write(role, source, signatures)
+    return _finish(folder, target, draft, text, options, writer.graphs)
+
+
+def _finish(
+    folder: Path, target: SourceModel, draft: Draft | None, text: Text, options: ExportOptions, graphs: Graphs
+) -> Manifest:
     (folder / TOKENIZER).write_text(target.tokenizer.to_str(), "utf-8")
-    requires = [NAMED_TEMPLATES] if text.named_templates else []
+    requires = [NAMED_TEMPLATES] * bool(text.named_templates) + [INT8_CACHE] * (options.kv_cache == "int8")
     revisions = {"target": target.checkpoint.revision, "draft": draft and draft.revision}
     return write_manifest(
         folder,
@@ -131,44 +120,87 @@ def write_manifest(folder: Path, fields: dict[str, Any]) -> Manifest:
     return manifest
 
 
-def _write_graphs(
-    folder: Path,
-    role: str,
-    source: SourceModel,
-    signatures: dict[str, Signature],
-    options: ExportOptions,
-    graphs: dict[str, dict[str, Graph]],
-    progress: bool,
-) -> None:
-    """Traces each graph once, and lowers it for every back end. They share one file of weights."""
-    traces = {}
-    with bar(f"tracing {role}", len(signatures), progress) as shown:
-        for name, signature in signatures.items():
-            traces[name] = trace(signature)
-            shown.update()
-    total = sum(parameter.numel() for parameter in source.model.parameters() if parameter.ndim == 2)
+class _GraphWriter:
+    """Traces each graph once, and lowers it for every back end. A role's graphs share one file of weights."""
 
-    def advance(count: int) -> None:
-        shown.update(min(count, total - shown.n))
+    def __init__(self, folder: Path, target: SourceModel, text: Text, options: ExportOptions, progress: bool) -> None:
+        self.graphs: Graphs = {lowering: {} for lowering in options.precisions}
+        self._folder, self._target, self._text, self._options, self._progress = folder, target, text, options, progress
+        self._own_texts: list[list[int]] = []  # the target's, which a draft is also to read
 
-    input_mean_squares: dict[str, Tensor] = {}
-    if options.quant != "none" or "fp16" in options.precisions.values():
-        with bar(f"calibrating {role}", total, progress) as shown:
+    def write(self, role: str, source: SourceModel, signatures: dict[str, Signature]) -> None:
+        traces, options = {}, self._options
+        with bar(f"tracing {role}", len(signatures), self._progress) as shown:
+            for name, signature in signatures.items():
+                traces[name] = trace(signature)
+                shown.update()
+        weights = WeightSource(source.parameters, self._calibrate(role, source), lambda _: None)
+        with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
+            if effort := options.effort:
+                if source is self._target and _can_write(source):
+                    self._own_texts = self._let_write(Path(scratch, "rough"), traces, weights, effort.tokens)
+                with self._weights_bar(f"rounding {role}", source) as advance:
+                    positive = any(options.precisions.values())
+                    rounded = round_model(source, self._texts_for(source), effort, positive, Path(scratch), advance)
+                weights = dataclasses.replace(weights, rounded=rounded)
+            for lowering, graphs in self.graphs.items():
+                with self._weights_bar(f"{lowering} {role}", source) as advance:
+                    file = WeightFile(self._folder / lowering / f"{role}.weights")
+                    graphs |= _lower(traces, dataclasses.replace(weights, advance=advance), file, source, options)
+
+    def _calibrate(self, role: str, source: SourceModel) -> dict[str, Tensor]:
+        in_fp16 = "fp16" in self._options.precisions.values()
+        if self._options.quant == "none" and not in_fp16:
+            return {}
+        with self._weights_bar(f"calibrating {role}", source) as advance:
             input_mean_squares, peak = calibrate(source, advance)
-            advance(total)  # an untied embedding has no inputs to measure
-        if "fp16" in options.precisions.values() and peak > FP16_ROOM:
+        if in_fp16 and peak > FP16_ROOM:
             raise ForetreeError(
                 f"{source.checkpoint.source} reaches values of {peak:.3g}, too large for fp16: "
                 "export with --precision bf16 or fp32"
             )
-    weights = WeightSource(source.parameters, input_mean_squares, advance)
-    for lowering, precision in options.precisions.items():
-        (folder / lowering).mkdir(exist_ok=True)
-        file = WeightFile(folder / lowering / f"{role}.weights")
-        with bar(f"{lowering} {role}", total, progress) as shown:
-            if precision:
-                models = lower_to_portable(traces, weights, file, options.quant, precision)
-            else:
-                models = lower_to_cpu(traces, weights, file, options.quant)
-        for name, model in models.items():
-            graphs[lowering][name] = save_graph(folder, name, model, file, bool(precision), source.sizes.context)
+        return input_mean_squares
+
+    def _let_write(self, folder: Path, traces: dict[str, Trace], weights: WeightSource, tokens: int) -> list[list[int]]:
+        """From a roughly rounded bundle, since our kernels write several times as fast as torch."""
+        options, target = ExportOptions.parse("int4", "cpu", None), self._target
+        with self._weights_bar("rough target", target) as advance:
+            rough = dataclasses.replace(weights, advance=advance, rough=True)
+            graphs = _lower(traces, rough, WeightFile(folder / "cpu" / "target.weights"), target, options)
+            _finish(folder, target, None, self._text, options, {"cpu": graphs})
+        with bar("writing text", tokens, self._progress) as shown:
+            return write_own_texts(folder, tokens, shown.update)
+
+    def _texts_for(self, source: SourceModel) -> list[list[int]]:
+        texts, theirs, sizes = self._own_texts, self._target.tokenizer, source.sizes
+        if texts and source is not self._target and not share_a_vocabulary(theirs, source.tokenizer):
+            texts = [source.tokenizer.encode(theirs.decode(text)).ids for text in texts]
+        texts = [[token for token in text if token < sizes.vocabulary] for text in texts]
+        given, length = built_in_text(source), min(TEXT_TOKENS, sizes.context)
+        texts += [given[start : start + length] for start in range(0, len(given), length)]
+        return [text[:length] for text in texts if text]
+
+    @contextmanager
+    def _weights_bar(self, title: str, source: SourceModel) -> Iterator[Callable[[int], object]]:
+        total = sum(parameter.numel() for parameter in source.model.parameters() if parameter.ndim == 2)
+        with bar(title, total, self._progress) as shown:
+            yield lambda count: shown.update(min(count, total - shown.n))
+            shown.update(total - shown.n)  # an untied embedding has no inputs to measure
+
+
+def _can_write(source: SourceModel) -> bool:
+    is_real = source.spec["parameters"] >= LEAST_WRITER and source.sizes.context >= TEXT_TOKENS
+    return is_real and bool(kernels.instruction_sets())
+
+
+def _lower(
+    traces: dict[str, Trace], weights: WeightSource, file: WeightFile, source: SourceModel, options: ExportOptions
+) -> dict[str, Graph]:
+    """Into the folder of `file`, which bears the lowering's name."""
+    file.path.parent.mkdir(parents=True, exist_ok=True)
+    if precision := options.precisions[file.path.parent.name]:
+        models = lower_to_portable(traces, weights, file, options.quant, precision)
+    else:
+        models = lower_to_cpu(traces, weights, file, options.quant, options.kv_cache)
+    bundle, context = file.path.parents[1], source.sizes.context
+    return {name: save_graph(bundle, name, model, file, bool(precision), context) for name, model in models.items()}

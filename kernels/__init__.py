@@ -1,34 +1,50 @@
-"""The CPU operators for ONNX Runtime: where their library is, and what it can run here."""
+"""The kernels' library: where it is, what it can run here, and the kernels that are called outside a graph."""
 
 import ctypes
 import functools
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from ctypes import c_bool, c_char_p, c_double, c_float, c_int, c_uint64, c_void_p
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+Logits = NDArray[np.float32]
+
+SIGNATURES: dict[str, list[Any]] = {  # the result, then the arguments
+    "instruction_set": [c_char_p, c_int],
+    "share_workers": [c_bool, c_int],
+    "fill_noise": [None, c_void_p, c_int, c_uint64, c_uint64],
+    "sample": [c_int, c_void_p, c_void_p, c_int, c_double, c_int, c_double, c_double],
+    "penalize": [c_bool, c_void_p, c_int, c_void_p, c_void_p, c_int, c_float, c_float, c_float],
+    "log_sum_exp": [c_float, c_void_p, c_int],
+    "likeliest": [None, c_void_p, c_int, c_int, c_void_p],
+}
 
 
 @functools.cache
 def library_path() -> Path | None:
     """The compiled operators, or None if this installation has none."""
     # An editable install keeps the library apart from the sources.
-    for folder in __path__:
-        if (path := Path(folder) / "libforetree_kernels.so").is_file():
-            return path
-    return None
+    paths = (Path(folder) / f"libforetree_kernels.{suffix}" for folder in __path__ for suffix in ("so", "dll"))
+    return next(filter(Path.is_file, paths), None)
 
 
 @functools.cache
 def _library() -> ctypes.CDLL:
     library = ctypes.CDLL(str(library_path()))
-    library.foretree_instruction_set.restype = ctypes.c_char_p
-    library.foretree_share_workers.restype = ctypes.c_bool
-    library.foretree_fill_noise.argtypes = [ctypes.c_void_p, ctypes.c_int, ctypes.c_uint64, ctypes.c_uint64]
-    library.foretree_fill_noise.restype = None
+    for name, (result, *arguments) in SIGNATURES.items():
+        function = getattr(library, f"foretree_{name}")
+        function.restype, function.argtypes = result, arguments
     return library
+
+
+def _address(array: NDArray[Any], dtype: type, size: int) -> int:
+    assert array.dtype == dtype and array.flags.c_contiguous and array.size == size
+    return array.ctypes.data
 
 
 def instruction_sets() -> tuple[str, ...]:
@@ -40,8 +56,41 @@ def instruction_sets() -> tuple[str, ...]:
 
 
 def fill_noise(output: NDArray[np.float32], seed: int, position: int) -> None:
-    assert output.dtype == np.float32 and output.flags.c_contiguous
-    _library().foretree_fill_noise(output.ctypes.data, output.size, seed, position)
+    _library().foretree_fill_noise(_address(output, np.float32, output.size), output.size, seed, position)
+
+
+# runtime/sampling/reference.py defines the next four.
+def sample(logits: Logits, noise: Logits | None, temperature: float, top_k: int, top_p: float, min_p: float) -> int:
+    size = logits.size
+    assert noise is not None or temperature == 0
+    rows = _address(logits, np.float32, size), None if noise is None else _address(noise, np.float32, size)
+    return int(_library().foretree_sample(*rows, size, temperature, min(top_k, size), top_p, min_p))
+
+
+def penalize(
+    logits: Logits,
+    tokens: NDArray[np.int32],
+    counts: NDArray[np.int32],
+    repetition: float,
+    frequency: float,
+    presence: float,
+) -> None:
+    lists = (_address(array, np.int32, tokens.size) for array in (tokens, counts))
+    row = _address(logits, np.float32, logits.size), logits.size
+    if not _library().foretree_penalize(*row, *lists, tokens.size, repetition, frequency, presence):
+        raise IndexError("a penalized token is not in the vocabulary")
+
+
+def log_sum_exp(logits: Logits) -> float:
+    return float(_library().foretree_log_sum_exp(_address(logits, np.float32, logits.size), logits.size))
+
+
+def likeliest(logits: Logits, count: int) -> list[int]:
+    tokens = np.empty(min(count, logits.size), np.int32)
+    _library().foretree_likeliest(
+        _address(logits, np.float32, logits.size), logits.size, tokens.size, tokens.ctypes.data
+    )
+    return tokens.tolist()  # type: ignore[no-any-return]
 
 
 @contextmanager

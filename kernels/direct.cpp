@@ -1,4 +1,6 @@
 // The kernels that the runtime calls itself, outside any graph. kernels/__init__.py checks their arguments.
+#include <algorithm>
+
 #include "kernels.h"
 #include "system.h"
 
@@ -25,9 +27,12 @@ FORETREE_EXPORT int32_t foretree_sample(const float* logits, const float* noise,
   return kernels().sample({logits, noise, vocabulary, temperature, top_k, top_p, min_p});
 }
 
-FORETREE_EXPORT void foretree_penalize(float* logits, const int32_t* tokens, const int32_t* counts, int size,
-                                       float repetition, float frequency, float presence) {
+// False if a token is out of range.
+FORETREE_EXPORT bool foretree_penalize(float* logits, int vocabulary, const int32_t* tokens, const int32_t* counts,
+                                       int size, float repetition, float frequency, float presence) {
+  if (std::any_of(tokens, tokens + size, [&](int32_t token) { return token < 0 || token >= vocabulary; })) return false;
   kernels().penalize({logits, tokens, counts, size, repetition, frequency, presence});
+  return true;
 }
 
 FORETREE_EXPORT float foretree_log_sum_exp(const float* logits, int vocabulary) {

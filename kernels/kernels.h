@@ -122,10 +122,11 @@ struct Noise {
 };
 
 // The token with the best logit + temperature * noise, among those that pass top_k, then top_p, then min_p.
+// It is -1 if a logit is NaN, or the highest is infinite.
 struct Sample {
   const float *logits, *noise;
   int vocabulary;
-  double temperature;  // positive
+  double temperature;  // at 0, the noise may be null
   int top_k;           // 0 for all. Tokens that tie with the last also pass
   double top_p, min_p;
 };

@@ -2,7 +2,7 @@
 
 A matrix is cut into panels of 32 output columns, each contiguous. Within a panel, four bytes hold four
 consecutive inputs of one column (eight at int4, the later four in the high nibbles), and the 32 columns
-follow one another: 64 bytes are then one operand of AVX-512 VNNI, two of AVX2 or four of NEON.
+follow one another: 64 bytes are then one operand of AVX-512, two of AVX2 or four of NEON.
 """
 
 from typing import Any
@@ -11,10 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 DOMAIN = "foretree.cpu"
-# A test holds these three to kernels.h.
+# A test holds these four to kernels.h.
 PANEL = 32  # output columns that are packed together, and that a trimmed head computes or skips together
 BLOCK = 32  # cache slots that are stored together
 MAX_HEAD_DIM = 512
+SCALE_ROWS = 2  # of 32 bytes: the fp16 scales that follow a block's keys, and its values, at int8
 NORMS = ("none", "rms", "layer")
 ACTIVATIONS = ("none", "swiglu", "geglu", "gelu", "softcap", "silu")
 
@@ -62,6 +63,6 @@ def pack_scales(scales: NDArray[Any]) -> NDArray[np.float16]:
     return np.ascontiguousarray(scales.reshape(len(scales) // PANEL, PANEL, -1).swapaxes(1, 2), np.float16)
 
 
-def cache_shape(heads: int, head_dim: int) -> list[int | str]:
+def cache_shape(heads: int, head_dim: int, scaled: bool = False) -> list[int | str]:
     """Blocks of 32 slots come first, so a short sequence touches only the start of its memory."""
-    return ["sequences", "blocks", heads, 2, round_up(head_dim, BLOCK), BLOCK]
+    return ["sequences", "blocks", heads, 2, round_up(head_dim, BLOCK) + scaled * SCALE_ROWS, BLOCK]

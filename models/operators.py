@@ -1,10 +1,12 @@
 """The operators that models are written in. A trace records each as one node; otherwise torch computes it."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.overrides import handle_torch_function, has_torch_function
 
 from foretree.models.base import Dimensions, Norm, Projection, Rows
 
@@ -67,6 +69,13 @@ def normalise(x: Tensor, norm: Norm, live: Tensor, gelu: bool = False) -> Tensor
     return add_norm(None, x, live, norm, gelu=gelu)
 
 
+def project(x: Tensor, parts: Sequence[Projection], stream: Tensor | None) -> Tensor:
+    """x times the parts, side by side. Calibration takes its place, and wants the `stream` that it will be added to."""
+    if has_torch_function((x,)):
+        return cast(Tensor, handle_torch_function(project, (x,), x, parts, stream))
+    return torch.cat([functional.linear(x, part.weight, part.bias) for part in parts], dim=1)
+
+
 def linear(
     x: Tensor,
     *parts: Projection,
@@ -97,8 +106,8 @@ def linear(
             **_norm_attributes(norm),
         )[0]
     picked = slice(None) if picks is None else picks
-    x = _normalised(x[picked], norm)
-    y = torch.cat([functional.linear(x, part.weight, part.bias) for part in parts], dim=1)
+    stream = None if residual is None or activation != "none" else residual[picked]
+    y = project(_normalised(x[picked], norm), parts, stream)
     if activation.endswith("glu"):
         gate, up = y.chunk(2, dim=1)
         y = (functional.silu(gate) if activation == "swiglu" else functional.gelu(gate, approximate="tanh")) * up

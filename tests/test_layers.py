@@ -98,10 +98,11 @@ def test_the_loop_reads_no_clock():
 
 def test_python_and_the_kernels_agree_on_their_constants():
     stated = dict(re.findall(r"constexpr int (k\w+) = (\d+);", (ROOT / "kernels" / "kernels.h").read_text()))
-    assert [int(stated[name]) for name in ("kPanel", "kBlock", "kMaxHead")] == [
+    assert [int(stated[name]) for name in ("kPanel", "kBlock", "kMaxHead", "kScaleRows")] == [
         layout.PANEL,
         layout.BLOCK,
         layout.MAX_HEAD_DIM,
+        layout.SCALE_ROWS,
     ]
 
 

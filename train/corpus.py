@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from foretree.export.checkpoint.source import SourceModel
 from foretree.export.destination import staged
+from foretree.export.options import ExportOptions
 from foretree.export.progress import bar
-from foretree.export.writer import ExportOptions, write_bundle
+from foretree.export.writer import write_bundle
 from foretree.models.heads.base import Head, without_layers
 from foretree.runtime.model import MAX_SEQUENCES, load
 from foretree.train.conversations import Conversations, Prompts

@@ -19,7 +19,7 @@ from foretree.export.checkpoint.files import Checkpoint
 from foretree.export.checkpoint.source import SourceModel
 from foretree.export.checkpoint.text import read_text_settings
 from foretree.export.destination import staged
-from foretree.export.writer import ExportOptions
+from foretree.export.options import ExportOptions
 from foretree.runtime.checks import choice, list_of, path_of, real_number, whole_number
 from foretree.runtime.errors import ForetreeError
 from foretree.runtime.model import MAX_THREADS

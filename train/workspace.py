@@ -7,8 +7,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from foretree.runtime.bundle.files import PARTIAL, locked, replacing
+from foretree.runtime.bundle.files import PARTIAL, replacing
 from foretree.runtime.errors import ForetreeError
+from foretree.runtime.system import locked
 
 FORMAT = 1
 LEDGER = "progress.json"

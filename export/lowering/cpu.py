@@ -1,5 +1,6 @@
 """Lowers a trace to our CPU kernels, quantizing and packing the weights on the way."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from foretree.export.lowering.graph_files import Models, make_model, shape_of
-from foretree.export.lowering.packing import pack_bias, pack_matrix
+from foretree.export.lowering.packing import pack_bias, pack_matrix, pack_rounded
 from foretree.export.lowering.trace import Trace, attributes_of
 from foretree.export.lowering.weights import WeightFile, WeightSource
 from foretree.export.quantize.rounding import BITS
@@ -18,27 +19,33 @@ from foretree.kernels import layout
 from foretree.models.operators import DOMAIN
 from foretree.runtime.bundle.constants import CACHE
 
+CACHE_TYPES = {"fp32": onnx.TensorProto.FLOAT, "fp16": onnx.TensorProto.FLOAT16, "int8": onnx.TensorProto.INT8}
+
 Lowered = tuple[list[str], dict[str, Any]]  # a node's inputs and attributes
 
 
-def lower_to_cpu(traces: Mapping[str, Trace], source: WeightSource, file: WeightFile, quant: str) -> Models:
+def lower_to_cpu(
+    traces: Mapping[str, Trace], source: WeightSource, file: WeightFile, quant: str, kv_cache: str
+) -> Models:
     """Graphs that use the same matrix share it."""
     lowering, models = _Lowering(BITS[quant], source, file), {}
     for title, trace in traces.items():
         for name, buffer in trace.buffers.items():
             file.add(name, buffer.numpy())
         nodes = [lowering.lower(title, node) if node.domain == DOMAIN else node for node in trace.graph.node]
-        inputs, outputs = ([_port(port, quant) for port in ports] for ports in (trace.graph.input, trace.graph.output))
+        inputs, outputs = (
+            [_port(port, kv_cache) for port in ports] for ports in (trace.graph.input, trace.graph.output)
+        )
         models[title] = make_model(nodes, inputs, outputs, [*trace.graph.initializer, *file.initializers.values()])
     return models
 
 
-def _port(port: onnx.ValueInfoProto, quant: str) -> onnx.ValueInfoProto:
+def _port(port: onnx.ValueInfoProto, kv_cache: str) -> onnx.ValueInfoProto:
     dtype, axes = port.type.tensor_type.elem_type, port.type.tensor_type.shape.dim
     shape = shape_of(port)
     if port.name.startswith(CACHE):
-        dtype = onnx.TensorProto.FLOAT if quant == "none" else onnx.TensorProto.FLOAT16
-        shape = layout.cache_shape(axes[2].dim_value, axes[4].dim_value)
+        dtype = CACHE_TYPES[kv_cache]
+        shape = layout.cache_shape(axes[2].dim_value, axes[4].dim_value, scaled=kv_cache == "int8")
     return helper.make_tensor_value_info(port.name, dtype, shape)
 
 
@@ -114,10 +121,16 @@ class _Lowering:
     ) -> tuple[list[str], Tensor]:
         """The names of the stored values and scales, and the gain. A tied matrix is stored once."""
         if (name := names[0]) not in self._packed:
-            parts = list(map(self._source.parameters.tensor, names))
-            packed = pack_matrix(parts, gated, bits, mean_squares)
+            source = self._source
+            shapes = [source.parameters.shapes[part] for part in names]
+            if rounded := source.rounded and source.rounded.get(name):
+                packed = pack_rounded(rounded, [shape[0] for shape in shapes], gated)
+            else:
+                packed = pack_matrix(
+                    list(map(source.parameters.tensor, names)), gated, bits, mean_squares, source.rough
+                )
             values = self.weights.add(f"{name}.values", packed.values)
             scales = "" if packed.scales is None else self.weights.add(f"{name}.scales", packed.scales)
             self._packed[name] = [values, scales], packed.gain
-            self._source.advance(sum(part.numel() for part in parts))
+            source.advance(sum(map(math.prod, shapes)))
         return self._packed[name]

@@ -6,10 +6,11 @@ from pathlib import Path
 import onnx
 from onnx import helper
 
-from foretree.export.lowering.trace import OPSET
+from foretree.export.lowering.trace import OPSET, attributes_of
 from foretree.export.lowering.weights import WeightFile, type_name
+from foretree.kernels import layout
 from foretree.runtime.bundle.constants import BUCKETS, CACHE, MAX_PICKS, MAX_ROWS
-from foretree.runtime.bundle.manifest import Graph, Tensor, Weights
+from foretree.runtime.bundle.manifest import CacheKind, Graph, Tensor, Weights
 from foretree.runtime.cache.layouts import FlatLayout
 
 IR_VERSION = 11
@@ -55,13 +56,21 @@ def save_graph(
         inputs=_describe(model.graph.input),
         outputs=_describe(model.graph.output),
         weights=stored if own else None,
-        caches={port.name: "kv" for port in model.graph.input if port.name.startswith(CACHE)},
+        caches=_cache_kinds(model),
         static_copies={
             rows: save(_static_copy(model, sizes | {"rows": rows, "picked": min(rows, MAX_PICKS)}), f".{rows}.onnx")
             for rows in BUCKETS
             if portable and rows <= most
         },
     )
+
+
+def _cache_kinds(model: onnx.ModelProto) -> dict[str, CacheKind]:
+    """Only our kernels leave unread what has slid out of a window."""
+    attending = (node for node in model.graph.node if (node.domain, node.op_type) == (layout.DOMAIN, "Attention"))
+    windowed = {node.input[1] for node in attending if attributes_of(node)["window"]}
+    names = (port.name for port in model.graph.input if port.name.startswith(CACHE))
+    return {name: "window" if name in windowed else "kv" for name in names}
 
 
 def _static_copy(model: onnx.ModelProto, sizes: Mapping[str, int]) -> onnx.ModelProto:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from foretree.export.quantize.rounding import CHUNK_WEIGHTS, balance, quantize, rotate
+from foretree.export.quantize.sequential import Rounded
 from foretree.kernels import layout
 
 
@@ -21,7 +22,9 @@ class PackedMatrix:
     gain: Tensor  # undoes the balancing: one factor for each input, padded like the values
 
 
-def pack_matrix(parts: Sequence[Tensor], gated: bool, bits: int, input_mean_squares: Tensor | None) -> PackedMatrix:
+def pack_matrix(
+    parts: Sequence[Tensor], gated: bool, bits: int, input_mean_squares: Tensor | None, rough: bool = False
+) -> PackedMatrix:
     """Packs matrices [outputs, inputs] that share their input, side by side."""
     stacked = parts[0] if len(parts) == 1 else torch.cat(list(parts))
     order = torch.from_numpy(layout.column_order([len(part) for part in parts], gated))
@@ -41,10 +44,18 @@ def pack_matrix(parts: Sequence[Tensor], gated: bool, bits: int, input_mean_squa
     )
     values, scales = [], []
     for chunk in chunks():
-        levels, steps = quantize(rotate(functional.pad(chunk * factors, padding), group), group, bits)
+        levels, steps = quantize(rotate(functional.pad(chunk * factors, padding), group), group, bits, rough=rough)
         values.append(layout.pack_values(levels.numpy(), bits))
         scales.append(layout.pack_scales(steps.numpy()))
     return PackedMatrix(np.concatenate(values), np.concatenate(scales), functional.pad(1 / factors, padding))
+
+
+def pack_rounded(matrix: Rounded, sizes: list[int], gated: bool) -> PackedMatrix:
+    """`sizes` are the outputs of each of its parts."""
+    order = torch.from_numpy(layout.column_order(sizes, gated))
+    levels, scales = (part[order].mul_((order >= 0)[:, None]).numpy() for part in (matrix.levels, matrix.scales))
+    gain = functional.pad(1 / matrix.factors, (0, levels.shape[1] - len(matrix.factors)))
+    return PackedMatrix(layout.pack_values(levels, 4), layout.pack_scales(scales), gain)
 
 
 def pack_bias(parts: Sequence[Tensor], gated: bool) -> NDArray[np.float32]:

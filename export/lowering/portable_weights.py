@@ -30,6 +30,11 @@ class QuantizedMatrix:
     padded_columns: int
 
 
+def _power_of_two(factors: Tensor) -> float:
+    """To divide the balancing factors by, so that fp16 sees inputs of their usual size."""
+    return float(2.0 ** round(math.log2(factors.median())))
+
+
 class PortableWeights:
     def __init__(self, source: WeightSource, file: WeightFile, precision: str) -> None:
         self.source, self.file = source, file
@@ -64,23 +69,14 @@ class PortableWeights:
         count = matrix.shape[1]
         # The block sizes, and the one form of int8, that every TensorRT takes.
         group = 0 if bits == 8 else 128 if count % 128 == 0 else 64
-        chunks = matrix.split(CHUNK_WEIGHTS // count + 1)
-        mean_squares = torch.stack([chunk.float().square().sum(0) for chunk in chunks]).sum(0) / len(matrix)
-        factors = balance(
-            torch.ones(count) if (measured := self.source.measured(names[0])) is None else measured, mean_squares
-        )
-        factors /= 2.0 ** round(math.log2(factors.median()))  # so that fp16 sees inputs of their usual size
-
-        def chunk_levels(chunk: Tensor) -> tuple[Tensor, Tensor]:
-            chunk = chunk * factors
-            if group:
-                chunk = rotate(functional.pad(chunk, (0, -count % group)), group) * DAMPING[group]
-            return quantize(chunk, group or count, bits, positive=True)
-
+        rounded = self.source.rounded and self.source.rounded.get(names[0])
+        if rounded and rounded.group == group:
+            unit = _power_of_two(rounded.factors)
+            factors, parts = rounded.factors / unit, [(rounded.levels, rounded.scales.float() * DAMPING[group] / unit)]
+        else:
+            factors, parts = self._round_to_nearest(names[0], matrix, group, bits)
         padding = (0, -len(matrix) % 8)
-        levels, scales = (
-            functional.pad(torch.cat(parts).T, padding) for parts in zip(*map(chunk_levels, chunks), strict=True)
-        )
+        levels, scales = (functional.pad(torch.cat(own).T, padding) for own in zip(*parts, strict=True))
         scales = scales.where(scales > 0, 1)  # their levels are 0
         if group:
             nibbles = levels.contiguous().view(torch.uint8).flatten() & 15
@@ -94,6 +90,26 @@ class PortableWeights:
             group,
             levels.shape[1],
         )
+
+    def _round_to_nearest(
+        self, name: str, matrix: Tensor, group: int, bits: int
+    ) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
+        """The balancing factors, and the levels and scales of a few rows at a time."""
+        count = matrix.shape[1]
+        chunks = matrix.split(CHUNK_WEIGHTS // count + 1)
+        mean_squares = torch.stack([chunk.float().square().sum(0) for chunk in chunks]).sum(0) / len(matrix)
+        factors = balance(
+            torch.ones(count) if (measured := self.source.measured(name)) is None else measured, mean_squares
+        )
+        factors /= _power_of_two(factors)
+
+        def chunk_levels(chunk: Tensor) -> tuple[Tensor, Tensor]:
+            chunk = chunk * factors
+            if group:
+                chunk = rotate(functional.pad(chunk, (0, -count % group)), group) * DAMPING[group]
+            return quantize(chunk, group or count, bits, positive=True)
+
+        return factors, list(map(chunk_levels, chunks))
 
     def _stacked(self, names: list[str]) -> Tensor:
         parts = list(map(self.source.parameters.tensor, names))

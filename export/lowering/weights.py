@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from foretree.export.checkpoint.parameters import Parameters
+from foretree.export.quantize.sequential import RoundedMatrices
 from foretree.runtime.bundle.manifest import StoredTensor
 
 ALIGNMENT = 64
@@ -23,6 +24,8 @@ class WeightSource:
     parameters: Parameters
     input_mean_squares: dict[str, Tensor]  # of each matrix's inputs
     advance: Callable[[int], object]  # told of the parameters that are done
+    rounded: RoundedMatrices | None = None  # those that are at int4 already
+    rough: bool = False  # whether the others are wanted quickly rather than well
 
     def measured(self, matrix: str) -> Tensor | None:
         """The mean squares of the inputs of a matrix that is about to be quantized."""

@@ -2,20 +2,23 @@
 
 from collections.abc import Callable, Sequence
 from importlib import resources
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from foretree.export.checkpoint.parameters import Parameters
 from foretree.export.checkpoint.source import SourceModel
-from foretree.models.base import Dimensions, Rows
+from foretree.export.quantize.streaming import CHUNK, StreamedWeights, empty_caches, rows_of
+from foretree.models.base import Projection
 from foretree.models.heads.base import LayerHead, StagedHead
 
 MAX_TOKENS = 1024
-CHUNK = 2048  # matrix rows that are widened to fp32 at a time
+
+
+def built_in_text(source: SourceModel) -> list[int]:
+    text = resources.files("foretree.export.quantize").joinpath("calibration.txt").read_text("utf-8")
+    tokens = [token for token in source.tokenizer.encode(text).ids if token < source.sizes.vocabulary] or [0]
+    return tokens[: min(MAX_TOKENS, source.sizes.context)]
 
 
 def calibrate(source: SourceModel, advance: Callable[[int], object]) -> tuple[dict[str, Tensor], float]:
@@ -23,19 +26,14 @@ def calibrate(source: SourceModel, advance: Callable[[int], object]) -> tuple[di
 
     `advance` is told of the parameters read.
     """
-    model, head, sizes = source.model, source.head, source.sizes
-    text = resources.files("foretree.export.quantize").joinpath("calibration.txt").read_text("utf-8")
-    tokens = [token for token in source.tokenizer.encode(text).ids if token < sizes.vocabulary] or [0]
-    count = min(len(tokens), MAX_TOKENS, sizes.context)
-    steps, live = torch.arange(count), torch.tensor([count])
-    causal = torch.ones(count, count, dtype=torch.bool).tril()
-    rows = Rows(torch.tensor(tokens[:count]), steps, steps, steps * 0, live * 0, causal, live, steps, live)
-    run = _StreamedWeights(source.parameters, advance)
+    model, head, texts = source.model, source.head, [built_in_text(source)]
+    rows, run = rows_of(texts), _Measuring(source.parameters, advance)
+    live = rows.live
     with torch.inference_mode(), run:
-        tapped = model(rows, _caches(sizes, count), None, head.taps if head else ()).states
+        tapped = model(rows, empty_caches(source.sizes, texts), None, head.taps if head else ()).states
         if isinstance(head, LayerHead):
             following = rows._replace(tokens=rows.tokens.roll(-1))
-            head(model, following, head.read(tapped, live), _caches(head.dimensions, count))
+            head(model, following, head.read(tapped, live), empty_caches(head.dimensions, texts))
         elif isinstance(head, StagedHead) and any(True for _ in head.parameters()):
             state = head.read(tapped, live)
             for index in range(head.stages):
@@ -44,40 +42,19 @@ def calibrate(source: SourceModel, advance: Callable[[int], object]) -> tuple[di
     return run.input_mean_squares, run.peak
 
 
-def _caches(sizes: Dimensions, count: int) -> list[Tensor]:
-    """One serves all, since each layer overwrites the whole of it."""
-    return [torch.zeros(2, 1, sizes.kv_heads, count, sizes.head_dim)] * sizes.layers
-
-
-class _StreamedWeights(TorchFunctionMode):
-    """Replaces each placeholder by the checkpoint's tensor for as long as one call needs it."""
-
+class _Measuring(StreamedWeights):
     def __init__(self, parameters: Parameters, advance: Callable[[int], object]) -> None:
-        super().__init__()
+        super().__init__(parameters)
         self.input_mean_squares: dict[str, Tensor] = {}
-        self.peak = 0.0
-        self._parameters, self._load = parameters, parameters.value_of
         self._advance = advance
 
-    def __torch_function__(
-        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if function is functional.embedding:
-            return self._load(args[1])[args[0]].float()
-        if function in (functional.rms_norm, functional.layer_norm):
-            self.peak = max(self.peak, float(args[0].abs().max()))
-        if function is functional.linear:
-            x, weight, bias = args[0], self._load(args[1]), self._widened(args[2])
+    def multiply(self, x: Tensor, parts: Sequence[Projection], stream: Tensor | None) -> Tensor:
+        product, column = torch.empty(len(x), sum(len(part.weight) for part in parts)), 0
+        for part in parts:
             # A matrix that a head shares is quantized for the target, which used it first.
-            self.input_mean_squares.setdefault(str(self._parameters.name_of(args[1])), x.square().mean(0))
-            self._advance(weight.numel())
-            product = torch.empty(len(x), len(weight))
-            for start in range(0, len(weight), CHUNK):
-                product[:, start : start + CHUNK] = x @ weight[start : start + CHUNK].float().T
-            return product if bias is None else product.add_(bias)
-        return function(
-            *map(self._widened, args), **{key: self._widened(value) for key, value in (kwargs or {}).items()}
-        )
-
-    def _widened(self, value: Any) -> Any:
-        return self._load(value).float() if self._parameters.name_of(value) else value
+            self.input_mean_squares.setdefault(str(self.parameters.name_of(part.weight)), x.square().mean(0))
+            for chunk in self.parameters.value_of(part.weight).split(CHUNK):
+                product[:, column : column + len(chunk)] = x @ chunk.float().T
+                column += len(chunk)
+            self._advance(part.weight.numel())
+        return product

@@ -39,19 +39,23 @@ def rotate(weights: Tensor, group: int) -> Tensor:
     return (weights.reshape(-1, group) @ (hadamard(group) / group)).reshape(weights.shape)
 
 
-def quantize(weights: Tensor, group: int, bits: int, positive: bool = False) -> tuple[Tensor, Tensor]:
-    """Signed levels [rows, inputs] and fp16 scales [rows, groups]."""
+def quantize(
+    weights: Tensor, group: int, bits: int, positive: bool = False, rough: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Signed levels [rows, inputs] and fp16 scales [rows, groups]. `rough` spares the search for scales."""
     groups = weights.reshape(-1, group)
     if bits == 8:
         scales, lowest, highest = groups.abs().amax(1, keepdim=True) / 127, -127, 127
+    elif rough:
+        scales, lowest, highest = groups.abs().amax(1, keepdim=True) / 7.5, -8, 7
     else:
-        scales, lowest, highest = _int4_scales(groups, positive), -8, 7
+        scales, lowest, highest = int4_scales(groups, positive), -8, 7
     scales = scales.clamp(-65504, 65504).half()
     levels = (groups / scales.float().where(scales != 0, 1)).round_().clamp_(lowest, highest)
     return levels.to(torch.int8).reshape(weights.shape), scales.reshape(len(weights), -1)
 
 
-def _int4_scales(groups: Tensor, positive: bool) -> Tensor:
+def int4_scales(groups: Tensor, positive: bool) -> Tensor:
     """The least-squares scale of the best rounding. Unless it must be positive, the largest weight gets -8."""
     lowest, highest = groups.amin(1, keepdim=True), groups.amax(1, keepdim=True)
     peak = torch.where(highest > -lowest, highest, lowest)

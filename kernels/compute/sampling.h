@@ -24,14 +24,28 @@ class ChunkedLogits {
         count_(count),
         chunks_(divide_up(count, kChunk)),
         peaks_(static_cast<float*>(scratch(Scratch::kShared, chunks_ * sizeof(float)))) {
+    Lanes negatives = splat(0);  // their sum is NaN only if a logit is
     for (int chunk = 0; chunk < chunks_; ++chunk) {
-      Lanes largest = splat(-kInfinity);
-      for (int token = chunk * kChunk; token < end_of(chunk); token += kLanes) largest = max(at(token), largest);
-      peaks_[chunk] = max_of(largest), peak_ = greater(peaks_[chunk], peak_);
+      Lanes largest = splat(-kInfinity), own = splat(0);
+      for (int token = chunk * kChunk; token < end_of(chunk); token += kLanes) {
+        const Lanes x = at(token);
+        largest = max(x, largest), own = own + min(splat(0), x);
+      }
+      peaks_[chunk] = max_of(largest), peak_ = greater(peaks_[chunk], peak_), negatives = negatives + own;
     }
+    has_nan_ = __builtin_isnan(sum_of(negatives));
   }
 
   float peak() const { return peak_; }
+  bool can_choose() const { return !has_nan_ && __builtin_isfinite(peak_); }
+
+  int first_peak() const {
+    int chunk = 0;
+    while (peaks_[chunk] != peak_) ++chunk;
+    int token = chunk * kChunk;
+    while (logits_[token] != peak_) ++token;
+    return token;
+  }
 
   // Calls visit(first token, logits) for all runs of 16 that may hold a logit of `floor` or more. It may rise
   // meanwhile.
@@ -94,6 +108,7 @@ class ChunkedLogits {
   int count_, chunks_;
   float* peaks_;
   float peak_ = -kInfinity;
+  bool has_nan_;
 };
 
 // Among the tokens that rank before `bound`. Rounds the product and then the sum, as Rank does.
@@ -123,13 +138,15 @@ inline float min_p_floor(const Sample& op, float peak) {
 // and if top_p cuts it off, it becomes the bound. Each try leaves about half of the excess.
 inline int32_t sample(const Sample& op) {
   const ChunkedLogits logits(op.logits, op.vocabulary);
+  if (!logits.can_choose()) return -1;
+  if (op.temperature == 0) return logits.first_peak();
   Ranked bound = {-kInfinity, op.vocabulary};
   if (op.top_k > 0 && op.top_k < op.vocabulary) bound.logit = logits.highest(op.top_k)->logit;
   const double nucleus = op.top_p < 1 ? op.top_p * logits.mass_before(bound, op.temperature) : 0;
   if (op.min_p > 0) bound.logit = greater(bound.logit, min_p_floor(op, logits.peak()));
   for (;;) {
     const Ranked choice = best_noisy_before(op, logits, bound);
-    if (op.top_p >= 1 || !(choice < bound)) return choice.token;  // the latter only if no logit is finite
+    if (op.top_p >= 1 || !(choice < bound)) return choice.token;  // the latter only if the noise is not finite
     const double ahead = logits.mass_before(choice, op.temperature);
     if (ahead < nucleus || ahead == 0) return choice.token;
     bound = choice;

@@ -12,7 +12,8 @@ from foretree.runtime.errors import ForetreeError, brief
 
 FORMAT = 2  # the newest. It adds `requires`; a bundle that requires nothing is still written as format 1
 NAMED_TEMPLATES = "named_templates"
-FEATURES = {NAMED_TEMPLATES}  # that a bundle may require of its reader
+INT8_CACHE = "int8_cache"
+FEATURES = {NAMED_TEMPLATES, INT8_CACHE}  # that a bundle may require of its reader
 MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer.json"
 CHECKSUM = "checksum"
@@ -46,7 +47,7 @@ DataType = Literal["bool", "uint8", "int8", "int32", "int64", "float16", "bfloat
 BackendName = Literal["cpu", "cuda", "tensorrt", "onnx"]
 Quant = Literal["int4", "int8", "none"]
 Precision = Literal["fp16", "bf16", "fp32"]
-CacheKind = Literal["kv"]  # keys and values for each token, so any prefix of them can be kept
+CacheKind = Literal["kv", "window"]  # keys and values for each token; a window's layer reads only the latest
 
 
 class Record(BaseModel):

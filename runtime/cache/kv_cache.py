@@ -17,8 +17,9 @@ from foretree.kernels.layout import BLOCK
 from foretree.runtime.bundle.archives import Arrays, checked
 from foretree.runtime.bundle.manifest import Graph
 from foretree.runtime.cache.keys import CacheKey
-from foretree.runtime.cache.layouts import Move, layout_for
+from foretree.runtime.cache.layouts import BlockLayout, Move, layout_for
 from foretree.runtime.cache.swap import Owner, Segment, SwapSpace
+from foretree.runtime.cache.windows import SlidingWindows
 from foretree.runtime.engines.base import Engine, allocate_for, host_dtype, shape_of
 from foretree.runtime.engines.memory import zeroed_bytes
 
@@ -101,6 +102,11 @@ class KvCache:
         self.sequences = [SequenceCache(index, max_rows, self._states[index]) for index in range(sequences)]
         self._swap = SwapSpace(sequences * context)
         self._clock = itertools.count(1)
+        self._windows = None
+        spec = engine.bundle.manifest.target if role == "target" else engine.bundle.manifest.draft
+        windowed = [self.tensors[name] for name, kind in graph.caches.items() if kind == "window"]
+        if windowed and spec and spec.window and isinstance(self.layout, BlockLayout):
+            self._windows = SlidingWindows(windowed, self.layout, spec.window)
 
     def acquire(
         self, key: CacheKey, owner: Owner | None = None, among: Collection[SequenceCache] | None = None
@@ -126,31 +132,43 @@ class KvCache:
         """Makes this cache hold the longest prefix of `key` that any sequence holds, or that was swapped out."""
         self.rewind(cache, cache._key.shared_length(key))
         cache._key = cache._key._replace(digest=key.digest)
-        donor = max(self.sequences, key=lambda other: other._key.shared_length(key))
-        resident = donor._key.shared_length(key)
+        donor = max(self.sequences, key=lambda other: self._resumable(other, other._key.shared_length(key)))
+        resident = self._resumable(donor, donor._key.shared_length(key))
         kept = max(self._swap, key=lambda text: text.key.shared_length(key), default=None)
         shared = kept.key.shared_length(key) if kept else 0
         segments = []
         if kept and shared >= min(resident + LEAST_COPY, len(kept.key.tokens) - 1):
             self._swap.touch(kept)
             segments = [segment for segment in kept.segments if resident < min(segment.end, shared) > segment.start]
+        length = cache.length
         if resident >= cache.length + (1 if segments else LEAST_COPY):
             for segment in self._segments(donor, cache.length, resident):
                 self._write(cache, segment)
-            cache._key.tokens.extend(key.tokens[cache.length : resident])
+            length = resident
         for segment in segments:
             self._write(cache, segment)
-            cache._key.tokens.extend(key.tokens[cache.length : min(segment.end, shared)])
+            length = max(length, min(segment.end, shared))
+        cache._key.tokens.extend(key.tokens[cache.length : self._resumable(cache, length)])
+        self.rewind(cache, cache.length)
 
     def rewind(self, cache: SequenceCache, length: int) -> int:
-        """Keeps at most this many committed tokens. Returns how many it kept."""
+        """Keeps at most this many committed tokens. Returns how many it kept: fewer, if a window has slid past."""
+        length = self._resumable(cache, min(length, cache.length))
         for text in self._swap if length < cache.length else ():
-            others = (other._key.shared_length(text.key) for other in self.sequences if other is not cache)
+            others = (
+                self.whole(other, other._key.shared_length(text.key)) for other in self.sequences if other is not cache
+            )
             left = max([min(length, cache._key.shared_length(text.key)), *others])
             if left < text.resident:
                 text.segments = [*self._segments(cache, left, text.resident), *text.segments]
         del cache._key.tokens[length:]
+        if self._windows:
+            self._windows.rewind(cache.index, length)
         return cache.length
+
+    def whole(self, cache: SequenceCache, length: int) -> int:
+        """How many of these leading tokens are still held by every layer. Only a request's windows slide."""
+        return self._windows.whole(cache.index, length) if self._windows else length
 
     def open(self, cache: SequenceCache, token: int, parent: int) -> int:
         """Takes the next pending slot, for a child of the slot `parent`, or of the committed tokens if that is -1."""
@@ -190,6 +208,9 @@ class KvCache:
                 cache._states[move.destination] = cache._states[move.source]
             cache._key.tokens.extend([cache.pending.tokens[slot] for slot in slots])
             self.begin(cache)
+            if self._windows and cache.owner and self._windows.is_due(cache.index, cache.length):
+                kept = max((cache._key.shared_length(text.key) for text in self._swap), default=0)
+                self._windows.slide(cache.index, cache.length, kept)
 
     def pin(self, cache: SequenceCache) -> None:
         """Its committed tokens will be swapped out rather than evicted, for as long as swap space has room."""
@@ -223,6 +244,9 @@ class KvCache:
             for tensor in self.tensors.values():
                 tensor.zero()
 
+    def _resumable(self, cache: SequenceCache, length: int) -> int:
+        return self._windows.resumable(cache.index, length) if self._windows else length
+
     def _preference(self, cache: SequenceCache, key: CacheKey) -> tuple[object, ...]:
         """Highest for a cache that nobody needs; then one whose text `key` continues, an empty one, the oldest."""
         free = cache.owner is None or cache.owner.ended
@@ -234,7 +258,8 @@ class KvCache:
     def _segments(self, cache: SequenceCache, start: int, end: int) -> Iterator[Segment]:
         for first in range(start - start % BLOCK, end, SEGMENT):
             last = min(first + SEGMENT, end)
-            yield Segment(first, last, dict(self._read(cache, first, last)))
+            gaps = self._windows.gaps(cache.index, first, last) if self._windows else None
+            yield Segment(first, last, dict(self._read(cache, first, last)), gaps)
 
     def _read(self, cache: SequenceCache, start: int, end: int) -> Iterator[tuple[str, NDArray[Any]]]:
         if self._state_size:
@@ -248,7 +273,7 @@ class KvCache:
             yield name, data
 
     def _write(self, cache: SequenceCache, segment: Segment) -> None:
-        start, end, arrays = segment
+        start, end, arrays, gaps = segment
         if self._state_size:
             cache._states[start:end] = checked(arrays[STATES], np.float32, end - start, self._state_size)
         for name, tensor in self.tensors.items():
@@ -256,3 +281,5 @@ class KvCache:
             data = np.ascontiguousarray(checked(arrays[name], np.uint8, len(offsets), size))
             for offset, row in zip(offsets, data, strict=True):
                 tensor.write(offset, row)
+        if self._windows:
+            self._windows.restore_gaps(cache.index, start, end, gaps)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from foretree.kernels.layout import BLOCK, round_up
+from foretree.kernels.layout import BLOCK, SCALE_ROWS, round_up
 from foretree.runtime.engines.base import Buffer, Buffers
 
 
@@ -36,8 +36,12 @@ class BlockLayout:
         """Zeroes the rest of the last block in a copy, which may hold another request's keys and values."""
         if used := end % BLOCK:
             last = data.view(tensor.host_dtype).reshape(-1, *tensor.shape[2:])[-1]
-            last[:, 0, :, used:] = 0  # keys are [dimension, slot]
-            last.reshape(len(last), 2, -1, BLOCK, BLOCK)[:, 1, :, used:] = 0  # values are [strip, slot, dimension]
+            size = last.shape[2] // BLOCK * BLOCK
+            last[:, 0, :size, used:] = 0  # keys are [dimension, slot]
+            for strip in range(0, size, BLOCK):
+                last[:, 1, strip + used : strip + BLOCK] = 0  # values are [strip, slot, dimension]
+            if size < last.shape[2]:
+                last.reshape(len(last), 2, -1)[:, :, size * BLOCK + used * SCALE_ROWS :] = 0
 
     def write_moves(self, buffers: Buffers, moves: Mapping[int, list[Move]]) -> Iterator[None]:
         """Fills the commit graph's inputs from each sequence's moves. Yields whenever it should run."""

@@ -6,6 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from foretree.runtime.bundle.archives import Arrays
 from foretree.runtime.cache.keys import CacheKey
 
@@ -25,6 +28,7 @@ class Segment(NamedTuple):
     start: int
     end: int
     arrays: Arrays
+    gaps: NDArray[np.bool_] | None = None  # for each block: whether a sliding window has left it behind
 
 
 @dataclass(eq=False)

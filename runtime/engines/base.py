@@ -53,6 +53,9 @@ class Buffer(ABC):
     @abstractmethod
     def zero(self) -> None: ...
 
+    def release(self, offset: int, size: int) -> None:  # noqa: B027
+        """These bytes will not be read before they are written again, so their memory may go."""
+
     @abstractmethod
     def is_finite(self, row: int, column: int) -> bool:
         """Whether a row of logits can be chosen from. Where reading it all would be slow, this column stands for it."""
@@ -90,7 +93,7 @@ class Engine(ABC):
     """Used in this order: `allocate` and `bind` everything, `start`, call the bindings, `close`."""
 
     name: ClassVar[str]
-    rates: ClassVar[Rates]
+    rates: Rates
     instruction_set: str | None = None  # of our kernels
 
     def __init__(self, bundle: Bundle) -> None:

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
+from foretree.runtime.system import mac_setting
+
 CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 QUOTA_FILES = (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"])  # of cgroup v2 and v1
@@ -13,6 +15,8 @@ QUOTA_FILES = (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"])  # of cgr
 
 def default_threads() -> int:
     """The physical cores that this process may use: more threads than that only wait for each other."""
+    if fast := mac_setting("hw.perflevel0.physicalcpu") or mac_setting("hw.physicalcpu"):  # not the efficiency cores
+        return int(fast)
     cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
     cores = len(cpus)
     with suppress(OSError):

@@ -16,6 +16,18 @@ from foretree.runtime.engines.ort import onnxruntime, session_options
 from foretree.runtime.engines.stock import StockEngine
 from foretree.runtime.errors import ForetreeError
 
+USEFUL_CYCLES = 1.5e9  # of a core in a second
+PEAK_PRODUCTS = {  # in a cycle, by instruction set: at int4, at int8 and of floats
+    "avx512": (128, 128, 32),
+    "avx512bw": (64, 32, 32),
+    "avxvnni": (64, 64, 16),
+    "avx2": (48, 24, 16),
+    "i8mm": (64, 64, 8),
+    "neon": (32, 32, 8),
+    "armv8": (8, 4, 4),
+    "scalar": (1, 1, 1),
+}
+
 
 def instruction_set() -> str:
     """The instruction set that the kernels will use."""
@@ -29,6 +41,13 @@ def instruction_set() -> str:
     return wanted
 
 
+def first_rates(name: str, quant: str, threads: int) -> Rates:
+    """Only the order of magnitude matters: a pass at load and the first prefill replace these."""
+    int4, int8, floats = PEAK_PRODUCTS[name]
+    cycles = threads * USEFUL_CYCLES
+    return Rates(min(threads, 4) * 10e9, (int8 if quant == "int8" else int4) * cycles, floats * cycles, 15e-6)
+
+
 def kernel_session_options(threads: int) -> Any:
     options = session_options(threads)
     options.register_custom_ops_library(str(kernels.library_path()))
@@ -38,11 +57,11 @@ def kernel_session_options(threads: int) -> Any:
 
 class CpuEngine(StockEngine):
     name = "cpu"
-    rates = Rates(bytes=36e9, products=480e9, float_products=60e9, layer_seconds=15e-6)
 
     def __init__(self, bundle: Bundle, threads: int) -> None:
         super().__init__(bundle, threads)
         self.instruction_set = instruction_set()
+        self.rates = first_rates(self.instruction_set, self.bundle.manifest.quant, threads)
         self._files: dict[str, NDArray[np.uint8]] = {}  # several graphs may use one
         self._weights: list[Any] = []  # the sessions only borrow them
 

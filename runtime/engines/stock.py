@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from foretree.runtime.bundle.bundle import Bundle
 from foretree.runtime.bundle.manifest import Graph
 from foretree.runtime.engines.base import Buffer, Engine, Rates
-from foretree.runtime.engines.memory import zeroed_bytes
+from foretree.runtime.engines.memory import Pages
 from foretree.runtime.engines.ort import bound_run, onnxruntime, require_version, session_options
 from foretree.runtime.errors import ForetreeError
 
@@ -19,7 +19,8 @@ class HostBuffer(Buffer):
 
     def __init__(self, shape: list[int], dtype: str, shared: bool) -> None:
         super().__init__(shape, dtype, shared)
-        self._bytes = zeroed_bytes(self.size)
+        self._pages = Pages(self.size)
+        self._bytes = self._pages.bytes
         self.host = self._bytes.view(self.host_dtype).reshape(shape)
         self.address = self.host.ctypes.data
 
@@ -37,6 +38,9 @@ class HostBuffer(Buffer):
 
     def zero(self) -> None:
         self._bytes[:] = 0
+
+    def release(self, offset: int, size: int) -> None:
+        self._pages.release(offset, offset + size)
 
     def is_finite(self, row: int, column: int) -> bool:
         return math.isfinite(self.host[row].max())

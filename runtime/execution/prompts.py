@@ -7,7 +7,7 @@ from foretree.runtime.cache.keys import CacheKey
 from foretree.runtime.cache.kv_cache import SequenceCache
 from foretree.runtime.errors import EngineError
 from foretree.runtime.execution.runner import ModelRunner
-from foretree.runtime.sampling.sampler import log_softmax
+from foretree.runtime.sampling.sampler import top_logprobs
 
 T = TypeVar("T")
 
@@ -22,7 +22,7 @@ def score(runner: ModelRunner, tokens: list[int]) -> list[float]:
             runner.prefill(cache, tokens[start : start + len(following)], picks=len(following))
             for pick, token in enumerate(following):
                 runner.require_finite(pick, token)
-                scores.append(float(log_softmax(runner.buffers["logits"].fetch(pick))[token]))
+                scores.append(top_logprobs(runner.buffers["logits"].fetch(pick), token, 0)[token])
         return scores
 
     return _on_a_clean_cache(runner, attempt)
@@ -31,10 +31,11 @@ def score(runner: ModelRunner, tokens: list[int]) -> list[float]:
 def cache_prefix(
     runner: ModelRunner, tokens: list[int], among: Collection[SequenceCache] | None = None
 ) -> SequenceCache:
-    """A cache that holds just these tokens."""
+    """A cache that holds just these tokens, and all of them."""
 
     def attempt() -> SequenceCache:
         cache = runner.kv_cache.acquire(CacheKey(tokens[:-1]), among=among)
+        runner.kv_cache.rewind(cache, runner.kv_cache.whole(cache, cache.length))
         runner.prefill(cache, tokens[cache.length :], picks=1)
         runner.require_finite(0, 0)
         return cache

@@ -26,7 +26,8 @@ class ModelRunner:
         """`given` are buffers shared with other graphs, and `sizes` their axes. `like` is another model's latency."""
         manifest = engine.bundle.manifest
         self.spec, self.kv_cache = spec, kv_cache
-        self.latency = LatencyModel(engine, spec, like)
+        kinds = list(engine.graphs[graph].caches.values())
+        self.latency = LatencyModel(engine, spec, like, kinds.count("window") / max(1, len(kinds)))
         self.max_rows, self.max_picks = manifest.max_rows, manifest.max_picks
         self._buckets = sorted(manifest.buckets)
         self._inputs = inputs_for(kv_cache, spec.window)
@@ -57,7 +58,7 @@ class ModelRunner:
             if self._gives_states:
                 self.kv_cache.store_states(rows, buffers[STATES].host)
             lengths = [cache.length for cache in {row.cache for row in rows}]
-            self.latency.observe(count, lengths, time.perf_counter() - start)
+            self.latency.observe(count, lengths, time.perf_counter() - start, len(picks))
 
     def prefill(self, cache: SequenceCache, tokens: Sequence[int], picks: int = 0) -> None:
         """Runs and commits these tokens, a chunk at a time. The last `picks` get logits, and must fit one chunk."""
@@ -69,7 +70,10 @@ class ModelRunner:
     def require_finite(self, pick: int, token: int) -> None:
         """Of the logits that `token` was chosen from. An argmax over NaN would quietly give token 0."""
         if not self.buffers["logits"].is_finite(pick, token):
-            raise EngineError(
-                f"the logits of {self.spec.source} are NaN or infinite: its weights are damaged (see "
-                "`foretree inspect --verify`), or it overflows its precision (export with --precision bf16 or fp32)"
-            )
+            raise self.not_finite()
+
+    def not_finite(self) -> EngineError:
+        return EngineError(
+            f"the logits of {self.spec.source} are NaN or infinite: its weights are damaged (see "
+            "`foretree inspect --verify`), or it overflows its precision (export with --precision bf16 or fp32)"
+        )

@@ -71,9 +71,12 @@ class Options:
         return self.json_schema is not None or self.regex is not None or self.grammar is not None
 
     @property
+    def penalizes(self) -> bool:
+        return self.repetition_penalty != 1 or self.frequency_penalty != 0 or self.presence_penalty != 0
+
+    @property
     def adjusts_logits(self) -> bool:
-        penalised = self.repetition_penalty != 1 or self.frequency_penalty != 0 or self.presence_penalty != 0
-        return penalised or bool(self.logit_bias) or self.constrained
+        return self.penalizes or bool(self.logit_bias) or self.constrained
 
     @property
     def filters_tokens(self) -> bool:

@@ -4,7 +4,6 @@ Ctrl-C can strike between any two bytecodes, which `threading.Condition` does no
 one atomic operation on a dict or a queue, and leaving can be repeated.
 """
 
-import os
 import queue
 import threading
 import time
@@ -13,6 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from foretree.runtime.errors import EngineError, ForetreeError
+from foretree.runtime.system import around_fork
 
 FORK_WAIT_SECONDS = 10
 
@@ -113,6 +113,4 @@ def _after_fork(in_child: bool) -> None:
         turns._leave(me)
 
 
-os.register_at_fork(
-    before=_before_fork, after_in_parent=lambda: _after_fork(False), after_in_child=lambda: _after_fork(True)
-)
+around_fork(_before_fork, _after_fork)

@@ -2,8 +2,6 @@
 
 import json
 import logging
-import resource
-import signal
 import subprocess
 import sys
 import threading
@@ -18,7 +16,8 @@ from foretree.runtime.errors import GrammarError
 from foretree.runtime.request.options import CONSTRAINTS, Options
 from foretree.runtime.sampling import grammar_probe
 from foretree.runtime.sampling.grammar import MAX_MESSAGE, Grammar
-from foretree.runtime.sampling.grammar_probe import COMPILE_SECONDS, STEP_SECONDS, compile_grammar, translate
+from foretree.runtime.sampling.grammar_probe import COMPILE_SECONDS, STEP_SECONDS, TIMED_OUT, compile_grammar, translate
+from foretree.runtime.system import stack_limit
 
 REMEMBERED = 16  # grammars
 PROBE_STACK = 4 << 20
@@ -78,7 +77,7 @@ class GrammarCompiler:
             raise GrammarError(f"{kind} {details[0][:MAX_MESSAGE]}")
         if status is None:
             raise GrammarError(f"{kind} did not compile within {PROBE_SECONDS} seconds")
-        if status == -signal.SIGPROF:
+        if status == TIMED_OUT:
             work = (
                 f"{COMPILE_SECONDS:g} seconds to compile"
                 if stage == "compiling"
@@ -96,7 +95,7 @@ class GrammarCompiler:
 
 def _probe_stack() -> int:
     """Half of what this process's threads have, so that what fits there fits here."""
-    sizes = [resource.getrlimit(resource.RLIMIT_STACK)[0], threading.stack_size()]
+    sizes = [stack_limit(), threading.stack_size()]
     threading.stack_size(sizes[1])  # asking has reset it
     return min([PROBE_STACK, *(max(size // 2, 1 << 16) for size in sizes if size > 0)])
 

@@ -4,10 +4,10 @@ Standard input is a line of JSON. Each line of standard output is a JSON list th
 The process is ended by its CPU timer if a stage takes too long. It imports nothing of Foretree, to start quickly.
 """
 
+import faulthandler
 import json
 import os
 import random
-import resource
 import signal
 import sys
 import threading
@@ -21,6 +21,30 @@ LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 COMPILE_SECONDS, STEP_SECONDS = 3.0, 0.3  # of CPU time
 STEPS = 24
 MAX_BYTES = 2 << 30
+
+if sys.platform == "win32":
+    TIMED_OUT = 1  # the exit status
+
+    def _limit_process() -> None:
+        """Windows has no such limits."""
+
+    def _limit_time(seconds: float) -> None:
+        faulthandler.dump_traceback_later(3 * seconds, exit=True)  # on the clock, for lack of a CPU timer
+
+else:
+    import resource
+
+    TIMED_OUT = -signal.SIGPROF
+
+    def _limit_process() -> None:
+        signal.signal(signal.SIGPROF, signal.SIG_DFL)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        if sys.platform == "linux" and resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY:
+            resource.setrlimit(resource.RLIMIT_AS, (MAX_BYTES, MAX_BYTES))
+        os.nice(10)  # decoding comes first
+
+    def _limit_time(seconds: float) -> None:
+        signal.setitimer(signal.ITIMER_PROF, seconds)
 
 
 def translate(kind: str, source: str) -> str:
@@ -40,7 +64,7 @@ def _report(*entry: str) -> None:
 
 def _probe(kind: str, source: str, tokenizer: llguidance.LLTokenizer) -> None:
     _report("compiling")
-    signal.setitimer(signal.ITIMER_PROF, COMPILE_SECONDS)
+    _limit_time(COMPILE_SECONDS)
     try:
         text = translate(kind, source)
     except (ValueError, RecursionError) as error:
@@ -51,7 +75,7 @@ def _probe(kind: str, source: str, tokenizer: llguidance.LLTokenizer) -> None:
     _report("matching")
     chooser = random.Random(0)
     for _ in range(STEPS):  # only the time counts: the model may never take a path on which the matcher gives up
-        signal.setitimer(signal.ITIMER_PROF, STEP_SECONDS)
+        _limit_time(STEP_SECONDS)
         if forced := matcher.compute_ff_bytes():
             matcher.try_consume_tokens(tokenizer.greedy_tokenize(forced.decode(errors="ignore")))
         if not (allowed := [token for token, bias in enumerate(matcher.compute_logit_bias()[:4096]) if bias]):
@@ -64,11 +88,7 @@ def _probe(kind: str, source: str, tokenizer: llguidance.LLTokenizer) -> None:
 def main() -> None:
     given = json.loads(sys.stdin.readline())
     tokenizer = llguidance.LLTokenizer(*given["tokenizer"])
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    if sys.platform == "linux" and resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY:
-        resource.setrlimit(resource.RLIMIT_AS, (MAX_BYTES, MAX_BYTES))
-    os.nice(10)  # decoding comes first
+    _limit_process()
     threading.stack_size(given["stack"])
     threading.Thread(target=_probe, args=(given["kind"], given["source"], tokenizer)).start()
 

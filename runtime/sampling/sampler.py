@@ -1,18 +1,21 @@
-"""The sampler that defines the output. The verify graph is its fast path.
+"""The sampler that defines the output. On a device, the verify graph stands in for its simplest case.
 
 Order: grammar, logit_bias, repetition, frequency and presence penalties, temperature, top_k, top_p, min_p.
 """
 
+import copy
 import random
-from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
+from foretree import kernels
 from foretree.runtime.errors import GrammarError
 from foretree.runtime.request.options import Options
+from foretree.runtime.sampling import reference
 
 if TYPE_CHECKING:  # llguidance is loaded on first use
     from foretree.runtime.sampling.grammar import Grammar
@@ -25,32 +28,29 @@ class Sampler:
 
     def __init__(self, options: Options, prompt: Iterable[int], grammar: "Grammar | None" = None) -> None:
         self._options, self._grammar = options, grammar
+        self._filters = options.temperature, options.top_k, options.top_p, options.min_p
         self.restart(prompt, [])
         self._random = random.Random(options.seed % (1 << 64))
         self._biased = np.fromiter(options.logit_bias, np.int64)
         self._biases = np.fromiter(options.logit_bias.values(), np.float32)
 
     def restart(self, prompt: Iterable[int], output: list[int]) -> None:
-        self._seen, self._emitted = {*prompt, *output}, Counter(output)
+        self._counts = _TokenCounts(prompt) if self._options.penalizes else None
+        for token in output:
+            self.note(token)
 
     def note(self, token: int) -> None:
-        self._seen.add(token)
-        self._emitted[token] += 1
+        if self._counts:
+            self._counts.add(token)
 
     def choose(self, logits: Logits, noise: Logits | None) -> int:
-        """`noise` is this position's, or None at temperature 0."""
+        """`noise` is this position's, or None at temperature 0. Gives -1 for logits that are not finite."""
         options = self._options
         if options.adjusts_logits:
             logits = self._adjusted(logits)
             if self._grammar and logits.max() == -np.inf:
                 raise GrammarError("the output cannot go on under its grammar: logit_bias forbids all that it allows")
-        if noise is None:
-            return int(logits.argmax())
-        scores = logits + np.float32(options.temperature) * noise
-        if options.filters_tokens:
-            allowed = self._allowed(logits)
-            return int(allowed[scores[allowed].argmax()])
-        return int(scores.argmax())
+        return int(compute().sample(logits, noise, *self._filters))
 
     def distribution(self, logits: Logits, path: Sequence[int]) -> NDArray[np.float64] | None:
         """The distribution of `choose` if these further tokens had been emitted; None if no token is possible."""
@@ -62,7 +62,7 @@ class Sampler:
         with np.errstate(over="ignore"):
             weights = np.exp((logits - peak).astype(np.float64) / options.temperature)
         if options.filters_tokens:
-            weights[np.isin(np.arange(len(logits)), self._allowed(logits), invert=True)] = 0
+            weights[np.isin(np.arange(len(logits)), reference.allowed_tokens(logits, *self._filters), invert=True)] = 0
         return weights / weights.sum()  # type: ignore[no-any-return]
 
     def sample(self, weights: NDArray[np.float64]) -> int:
@@ -70,46 +70,46 @@ class Sampler:
         bounds = np.cumsum(weights)
         return int(np.searchsorted(bounds, (1 - self._random.random()) * bounds[-1]))
 
-    def _allowed(self, logits: Logits) -> NDArray[np.int64]:
-        options, tokens = self._options, np.arange(len(logits))
-        if 0 < options.top_k < len(logits):
-            tokens = np.flatnonzero(logits >= np.partition(logits, -options.top_k)[-options.top_k])
-        with np.errstate(over="ignore"):
-            weights = np.exp((logits[tokens] - logits.max()).astype(np.float64) / options.temperature)
-        kept = _nucleus(weights, options.top_p) if options.top_p < 1 else np.arange(len(tokens))
-        return tokens[kept[weights[kept] >= options.min_p]]  # type: ignore[no-any-return]
-
     def _adjusted(self, logits: Logits, path: Sequence[int] = ()) -> Logits:
-        options, emitted = self._options, self._emitted + Counter(path) if path else self._emitted
+        options = self._options
         logits = np.where(self._grammar.allowed(path), logits, np.float32(-np.inf)) if self._grammar else logits.copy()
-        logits[self._biased] += self._biases
-        if options.repetition_penalty != 1:
-            seen = np.fromiter(self._seen.union(path), np.int64)
-            penalty, values = np.float32(options.repetition_penalty), logits[seen]
-            logits[seen] = np.where(values > 0, values / penalty, values * penalty)
-        counts = np.fromiter(emitted.values(), np.float32)
-        logits[np.fromiter(emitted, np.int64)] -= options.frequency_penalty * counts + options.presence_penalty
+        if options.logit_bias:
+            logits[self._biased] += self._biases
+        if counts := self._counts:
+            if path:
+                counts = copy.deepcopy(counts)
+                for token in path:
+                    counts.add(token)
+            penalties = options.repetition_penalty, options.frequency_penalty, options.presence_penalty
+            compute().penalize(logits, *counts.arrays(), *penalties)
         return logits
 
 
-def _nucleus(weights: NDArray[np.float64], top_p: float) -> NDArray[np.int64]:
-    """The indices of the fewest weights that together reach the share `top_p`."""
-    total = weights.sum()
-    # Weights below this cannot add up to the part that is cut off, so they need no sorting.
-    likely = np.flatnonzero(weights >= total * (1 - top_p) / (2 * len(weights)))
-    ranked = likely[np.argsort(-weights[likely], kind="stable")]
-    return ranked[: np.searchsorted(np.cumsum(weights[ranked]), top_p * total) + 1]
+class _TokenCounts:
+    """The tokens of a text, each with how often it was emitted."""
+
+    def __init__(self, prompt: Iterable[int]) -> None:
+        self._places = {token: place for place, token in enumerate(set(prompt))}
+        self._table = np.zeros((2, len(self._places)), np.int32)
+        self._table[0] = list(self._places)
+
+    def add(self, token: int) -> None:
+        place = self._places.setdefault(token, len(self._places))
+        if place == self._table.shape[1]:
+            self._table = np.pad(self._table, ((0, 0), (0, place + 1)))
+        self._table[0, place] = token
+        self._table[1, place] += 1
+
+    def arrays(self) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+        return self._table[0, : len(self._places)], self._table[1, : len(self._places)]
 
 
-def log_softmax(logits: Logits) -> NDArray[Any]:
-    shifted = logits - logits.max()
-    return shifted - np.float32(np.log(np.exp(shifted).sum(dtype=np.float64)))  # type: ignore[no-any-return]
+def compute() -> ModuleType:
+    """The kernels, or the same functions in NumPy."""
+    return kernels if kernels.library_path() else reference
 
 
 def top_logprobs(logits: Logits, token: int, count: int) -> dict[int, float]:
     """The model's own log-probabilities: of the chosen token first, then of the `count` likeliest."""
-    logprobs = log_softmax(logits)
-    likeliest = np.argpartition(logprobs, -count)[-count:].tolist() if count else []
-    return {
-        each: float(logprobs[each]) for each in [token, *sorted(likeliest, key=lambda each: (-logprobs[each], each))]
-    }
+    total = compute().log_sum_exp(logits)
+    return {each: min(0.0, logits.item(each) - total) for each in [token, *compute().likeliest(logits, count)]}

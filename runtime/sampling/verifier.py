@@ -20,7 +20,9 @@ class Verifier:
         self._target, self._noise = target, noise
         self._logits = target.buffers["logits"]
         given = {"noise": noise.table, "logits": self._logits}
-        self._verify, self._top = (BucketedGraph(engine, name, noise.sizes, given) for name in ("verify", "top"))
+        self._top = BucketedGraph(engine, "top", noise.sizes, given)
+        # With our kernels the logits are at hand, and the sampler reads only the rows of the accepted path.
+        self._verify = BucketedGraph(engine, "verify", noise.sizes, given) if engine.portable else None
 
     def verify(
         self, nodes: list[Node], sampled: Mapping[Node, SampledRound], needs_top: bool
@@ -31,8 +33,8 @@ class Verifier:
         if needs_top:
             for node, tokens, chances in zip(nodes, *self._top.run(len(nodes), "tokens", "chances"), strict=True):
                 node.top = list(zip(tokens, chances, strict=True))
-        for_graph = [root for root in roots if root not in sampled and _suits_graph(root)]
-        accepted = self._by_graph(rows) if for_graph else []
+        for_graph = [root for root in roots if self._verify and root not in sampled and _suits_graph(root)]
+        accepted = self._by_graph(self._verify, rows) if self._verify and for_graph else []
         paths = {}
         for root in roots:
             choices: Choices
@@ -45,14 +47,14 @@ class Verifier:
             paths[root] = self._append(root, choices, rows)
         return paths
 
-    def _by_graph(self, rows: Rows) -> list[tuple[Node, int]]:
+    def _by_graph(self, graph: BucketedGraph, rows: Rows) -> list[tuple[Node, int]]:
         """For all trees at once, on the device."""
-        buffers, nodes = self._verify.buffers, list(rows)
+        buffers, nodes = graph.buffers, list(rows)
         self._noise.prepare_choices(nodes, buffers)
         buffers["nodes"].host[: len(nodes)] = [node.token if node.parent else -1 for node in nodes]
         buffers["parents"].host[:] = 0  # padding must point inside the bucket
         buffers["parents"].host[: len(nodes)] = [rows[node.parent or node] for node in nodes]
-        outcome = zip(nodes, *self._verify.run(len(nodes), "choices", "accepted"), strict=True)
+        outcome = zip(nodes, *graph.run(len(nodes), "choices", "accepted"), strict=True)
         return [(node, choice) for node, choice, is_accepted in outcome if is_accepted]
 
     def _checked(self, root: Node, accepted: Choices, rows: Rows) -> Iterator[tuple[Node, int]]:
@@ -68,7 +70,10 @@ class Verifier:
         while node is not None and node in rows:
             sequence = node.sequence
             noise = self._noise.at(sequence, node.position + 1) if sequence.options.temperature else None
-            token = sequence.sampler.choose(self._finite_logits(rows[node]), noise)
+            if sequence.options.adjusts_logits:  # which could hide a NaN
+                self._target.require_finite(rows[node], 0)
+            if (token := sequence.sampler.choose(self._logits.fetch(rows[node]), noise)) < 0:
+                raise self._target.not_finite()
             yield node, token
             node = node.children.get(token)
 

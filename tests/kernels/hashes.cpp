@@ -93,6 +93,28 @@ void linear(const Kernels& kernels, const Pool& pool, Random& random, Hash& hash
   }
 }
 
+// Inputs that one outlier makes equally large, and weights at their ends: short sums at their limit, and past it.
+void extreme_linear(const Kernels& kernels, const Pool& pool, Random& random, Hash& hash) {
+  constexpr int kInputs = 512;
+  for (const int group : {64, 128}) {
+    for (int rows = 1; rows <= 19; ++rows) {
+      RandomMatrix weights(random, 4, 2, kInputs, group);
+      for (size_t i = 0; i < weights.levels.size() / 2; ++i) weights.levels[i] = i / 4 % 2 ? 0 : -1;
+      for (float& gain : weights.gain) gain = 1;
+      auto input = random.floats(rows * kInputs, 1);
+      for (int outlier = 0; outlier < 3; ++outlier) {
+        input[random.bits() % (rows * kInputs / group) * group] = outlier % 2 ? -1e4f : 25.f + 20 * outlier;
+      }
+      vector<float> output(rows * 2 * kPanel);
+      Linear op = {};
+      op.matrix = weights.matrix, op.input = input.data(), op.output = output.data();
+      op.rows = rows, op.inputs = kInputs, op.outputs = 2 * kPanel;
+      kernels.linear(op, pool);
+      hash.add(output);
+    }
+  }
+}
+
 void add_norm(const Kernels& kernels, const Pool&, Random& random, Hash& hash) {
   for (const Norm norm : {Norm::kNone, Norm::kRms, Norm::kLayer}) {
     const auto input = random.floats(2 * 37, 4), gain = random.floats(37, 1), residual = random.floats(3 * 37, 1);
@@ -118,11 +140,12 @@ void embed(const Kernels& kernels, const Pool&, Random& random, Hash& hash) {
 
 // Two sequences, each with a random tree, and then a commit.
 void attend_once(const Kernels& kernels, const Pool& pool, Random& random, Hash& hash, int heads, int key_heads,
-                 int size, int rows, bool halves) {
-  const int padded = (size + kBlock - 1) / kBlock * kBlock, blocks = 3, span = 24;
-  const size_t cached = size_t(2) * blocks * key_heads * 2 * padded * kBlock;
-  auto narrow = random.halves(halves ? cached : 0);
-  auto wide = random.floats(halves ? 0 : cached, 2);
+                 int size, int rows, int bits, int blocks = 3) {
+  const int padded = (size + kBlock - 1) / kBlock * kBlock, span = 24;
+  const size_t cached = size_t(2) * blocks * key_heads * 2 * (padded + (bits == 8 ? kScaleRows : 0)) * kBlock;
+  // At int8, these bytes are levels of any size and scales that are finite.
+  auto narrow = random.halves(bits == 32 ? 0 : cached * bits / 16);
+  auto wide = random.floats(bits == 32 ? cached : 0, 2);
   const vector<int32_t> lengths = {0, blocks * kBlock - (rows + 1) / 2};
   vector<int32_t> positions(rows), slots(rows), sequences(rows);
   vector<uint8_t> mask(rows * span);
@@ -141,13 +164,13 @@ void attend_once(const Kernels& kernels, const Pool& pool, Random& random, Hash&
   const auto rope = random.floats(blocks * kBlock * size, 1);
   vector<float> output(rows * heads * size);
   Attention op = {};
-  op.cache = {halves ? static_cast<void*>(narrow.data()) : wide.data(), halves ? 16 : 32, blocks, key_heads, padded};
+  op.cache = {bits < 32 ? static_cast<void*>(narrow.data()) : wide.data(), bits, blocks, key_heads, padded};
   op.qkv = qkv.data(), op.rows = rows, op.heads = heads, op.head_size = size, op.scale = 0.125f;
   op.rope = rope.data(), op.pairs = size / 2, op.positions = positions.data(), op.slots = slots.data();
   op.sequences = sequences.data(), op.lengths = lengths.data(), op.mask = mask.data(), op.span = span;
   op.output = output.data();
   const auto head_gains = random.floats(2 * size, 1);
-  if (size != 64) op.window = size == 6 ? 3 : 40, op.cap = 2, op.head_gains = head_gains.data(), op.epsilon = 1e-6f;
+  if (size != 64) op.window = size == 6 ? 3 : 40 * (blocks / 3), op.cap = 2, op.head_gains = head_gains.data(), op.epsilon = 1e-6f;
   if (size == 32) op.rope = nullptr, op.pairs = 0;
   kernels.attention(op, pool);
   const vector<int32_t> moves = {0, 3, 1, 0, 40, 2, 1, 95, 63};
@@ -159,9 +182,42 @@ void attention(const Kernels& kernels, const Pool& pool, Random& random, Hash& h
   const int shapes[][3] = {{2, 2, 6}, {9, 3, 64}, {16, 16, 32}, {4, 1, 80}};
   for (const auto& [heads, key_heads, size] : shapes) {
     for (const int rows : {1, 7, 40}) {
-      for (const bool halves : {true, false})
-        attend_once(kernels, pool, random, hash, heads, key_heads, size, rows, halves);
+      for (const int bits : {16, 32}) attend_once(kernels, pool, random, hash, heads, key_heads, size, rows, bits);
     }
+  }
+}
+
+void int8_attention(const Kernels& kernels, const Pool& pool, Random& random, Hash& hash) {
+  const int shapes[][3] = {{2, 2, 6}, {9, 3, 64}, {4, 1, 80}, {2, 1, 128}};
+  for (const auto& [heads, key_heads, size] : shapes) {
+    for (const int rows : {1, 7, 40}) attend_once(kernels, pool, random, hash, heads, key_heads, size, rows, 8);
+  }
+}
+
+// Long enough for threads to share one head.
+void long_attention(const Kernels& kernels, const Pool& pool, Random& random, Hash& hash) {
+  for (const int bits : {8, 16}) {
+    for (const int rows : {1, 2}) {
+      attend_once(kernels, pool, random, hash, 3, 1, 64, rows, bits, 27);
+      attend_once(kernels, pool, random, hash, 2, 1, 250, rows, bits, 27);
+    }
+  }
+}
+
+void sampling(const Kernels& kernels, const Pool&, Random& random, Hash& hash) {
+  for (const int vocabulary : {3, 130, 5001}) {
+    auto logits = random.floats(vocabulary, 6);
+    const vector<int32_t> seen = {2, 0, 1}, counts = {0, 3, 1};
+    kernels.penalize({logits.data(), seen.data(), counts.data(), 3, 1.3f, 0.1f, 0.2f});
+    vector<int32_t> tokens(vocabulary < 20 ? vocabulary : 20);
+    kernels.likeliest(logits.data(), vocabulary, int(tokens.size()), tokens.data());
+    for (int filters = 0; filters < 16; ++filters) {
+      const auto noise = random.floats(vocabulary, 5);
+      tokens.push_back(kernels.sample({logits.data(), noise.data(), vocabulary, filters & 8 ? 0.7 : 2,
+                                       filters & 1 ? 20 : 0, filters & 2 ? 0.3 : 1, filters & 4 ? 0.4 : 0}));
+    }
+    logits.push_back(kernels.log_sum_exp(logits.data(), vocabulary));
+    hash.add(tokens), hash.add(logits);
   }
 }
 
@@ -189,22 +245,24 @@ void noise(const Kernels& kernels, const Pool&, Random& random, Hash& hash) {
 
 }  // namespace
 
-int main() {
+// With the name of an instruction set, only that one runs.
+int main(int count, char** arguments) {
   const struct {
     const char* name;
     void (*run)(const Kernels&, const Pool&, Random&, Hash&);
   } cases[] = {{"linear", linear},       {"add_norm", add_norm}, {"embed", embed},
-               {"attention", attention}, {"rank", rank},         {"noise", noise}};
+               {"attention", attention}, {"rank", rank},         {"noise", noise}, {"extreme_linear", extreme_linear}, {"int8_attention", int8_attention}, {"long_attention", long_attention}, {"sampling", sampling}};
   int failures = 0;
   for (int index = 0; const Kernels* kernels = supported_kernels(index); ++index) std::printf("# %s\n", kernels->name);
   for (const auto& [name, run] : cases) {
     uint64_t expected = 0;
     for (int index = 0; const Kernels* kernels = supported_kernels(index); ++index) {
+      if (count > 1 && std::strcmp(arguments[1], kernels->name)) continue;
       for (const int threads : {1, 3}) {
         Random random;
         Hash hash;
         run(*kernels, Workers(threads).pool(), random, hash);
-        if (index == 0 && threads == 1) expected = hash.value;
+        if (!expected) expected = hash.value;
         if (hash.value == expected) continue;
         std::fprintf(stderr, "%s differs under %s with %d threads\n", name, kernels->name, threads);
         ++failures;

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from foretree.bench.prompts import Case
+from foretree.bench.spread import interval, verdict
 from foretree.bench.timing import profiled
 from foretree.runtime.errors import ForetreeError
 from foretree.runtime.loop import Round
@@ -101,12 +102,19 @@ def summarise(runs: list[Run]) -> list[dict[str, Any]]:
         own = [run for run in runs if run.variant == variant]
         rates, rounds = _rates(own), sum(max(0, run.result.stats.rounds - 1) for run in own)
         speedups = {task: rate / plain_rates[task] for task, rate in rates.items() if task in plain_rates}
+        speedup = statistics.geometric_mean(speedups.values()) if speedups else None
+        pairs = ((_rates([a]), _rates([b])) for a, b in zip(own, plain, strict=True))
+        ratios = [ours[task] / theirs[task] for ours, theirs in pairs for task in ours.keys() & theirs.keys()]
+        bounds = interval(speedup, ratios) if speedup and variant != PLAIN else None
         rows.append(
             {
                 "drafter": variant.drafter,
                 "verify": variant.verify,
                 "tokens_per_second": statistics.geometric_mean(rates.values()) if rates else None,
-                "speedup": statistics.geometric_mean(speedups.values()) if speedups else None,
+                "speedup": speedup,
+                "speedup_interval": bounds,
+                "verdict": verdict(speedup, bounds) if speedup and bounds else None,
+                "speedup_by_prompt": ratios,
                 "speedup_by_task": speedups,
                 "request_speedup": _seconds_per_token(plain) / _seconds_per_token(own),
                 "tokens_per_round": sum(len(run.result.tokens[1:]) for run in own) / rounds if rounds else None,

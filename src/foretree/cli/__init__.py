@@ -47,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logger.addHandler(handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
-    for number in signal.SIGTERM, signal.SIGHUP:
+    for number in [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]:
         if signal.getsignal(number) == signal.SIG_DFL:  # nohup has asked for it to be ignored
             signal.signal(number, signal.default_int_handler)  # so that a half-written bundle is removed
     try:

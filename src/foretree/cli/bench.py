@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from foretree.bench.machine import describe_machine, machine_facts
 from foretree.bench.prompts import BUILT_IN, read_cases, spread
 from foretree.bench.report import render_report
 from foretree.bench.runs import PLAIN, Variant, race, summarise
@@ -58,14 +59,13 @@ def run(args: argparse.Namespace) -> None:
             "target": manifest.target.source,
             "draft": manifest.draft and manifest.draft.source,
             "quant": manifest.quant,
-            "backend": model.backend,
-            "threads": model.info.threads,
+            **machine_facts(model),
             "temperature": temperature,
             "max_tokens": args.max_tokens,
             "prompts": len(cases),
         }
         rows = summarise(runs)
-        print(json.dumps(facts | {"results": rows}, indent=1)) if args.json else _print_rows(rows)
+        print(json.dumps(facts | {"results": rows}, indent=1)) if args.json else _print_rows(facts, rows)
         if args.report:
             args.report.write_text(render_report(model, facts, rows, runs, shown), "utf-8", "replace")
 
@@ -85,10 +85,12 @@ def _variants(model: Model, args: argparse.Namespace, sampling: bool) -> list[Va
     return list(dict.fromkeys([PLAIN, *named]))
 
 
-def _print_rows(rows: list[dict[str, Any]]) -> None:
+def _print_rows(facts: dict[str, Any], rows: list[dict[str, Any]]) -> None:
     columns = {
         "tokens/s": ("tokens_per_second", "{:.1f}"),
         "speed-up": ("speedup", "{:.2f}x"),
+        "95% interval": ("speedup_interval", "{0[0]:.2f}-{0[1]:.2f}"),
+        "verdict": ("verdict", "{}"),
         "with prefill": ("request_speedup", "{:.2f}x"),
         "tokens/round": ("tokens_per_round", "{:.2f}"),
         "first token": ("first_token_seconds", "{:.2f} s"),
@@ -102,5 +104,8 @@ def _print_rows(rows: list[dict[str, Any]]) -> None:
         for row in rows
     ]
     print_table([["drafter", *columns, "same text"], *lines])
+    print(describe_machine(facts))
+    if facts["prompts"] < 2:
+        print("One prompt cannot tell a gain from noise.")
     if any(row["verify"] != "keyed" for row in rows):
         print("A verify rule keeps the distribution of sampled text, but not a seed's text.")

@@ -9,6 +9,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", required=True, metavar="BUNDLE", help="the folder to write")
     parser.add_argument("--draft", metavar="MODEL", help="a smaller model, a head, self:exit or self:skip[=N]")
     parser.add_argument("--quant", default="int4", choices=["int4", "int8", "none"], help="default: int4")
+    parser.add_argument(
+        "--effort",
+        default="default",
+        choices=["fast", "default", "best"],
+        help="spent on int4: more gives better weights",
+    )
+    parser.add_argument("--kv-cache", choices=["fp16", "int8"], help="for cpu; int8 is lossy, and faster on long texts")
     parser.add_argument("--context", type=int, metavar="N", help="default: what the model declares, up to 8192")
     parser.add_argument(
         "--backend", action="append", metavar="NAME", help="cpu (default), cuda, tensorrt or onnx; may be repeated"
@@ -23,7 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from foretree.export import export
 
-    settings = {name: getattr(args, name) for name in ("draft", "quant", "context", "precision", "warm")}
+    settings = {
+        name: getattr(args, name) for name in ("draft", "quant", "context", "precision", "warm", "kv_cache", "effort")
+    }
     bundle = export(
         args.model, args.output, backend=",".join(args.backend or ["cpu"]), progress=not args.quiet, **settings
     )
