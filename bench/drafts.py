@@ -1,28 +1,34 @@
-"""What a bundle's head or self-draft earns: alone, with shuffled states, and in `auto` against other bundles."""
+"""What drafting earns, measured finely: the contestants take turns every few tokens."""
 
 import argparse
 import itertools
 import json
+import math
 import random
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from workloads import Wrong
+
 import foretree
+from foretree.bench.machine import describe_machine, machine_facts
 from foretree.bench.prompts import BUILT_IN, read_cases, spread
+from foretree.bench.spread import interval
 from foretree.runtime.cache.kv_cache import SequenceCache
 from foretree.runtime.model import internals_of
 
 TURN_TOKENS = 16
+FILTERS = {"top_k": 20, "top_p": 0.8}
 SETTLE_SECONDS = 0.003  # for the last model's threads to stop spinning
 
-Variant = tuple[foretree.Model, dict[str, Any]]  # each has a model of its own, since their runs overlap
+Variant = tuple[Path, dict[str, Any]]  # each loads its bundle anew, since their runs overlap
 
 
 @dataclass
@@ -88,26 +94,38 @@ def take_turns(streams: dict[str, Iterator[foretree.Chunk]]) -> dict[str, Run]:
     return runs
 
 
-def race(variants: dict[str, Variant], args: argparse.Namespace) -> None:
-    """Each run starts from `reset`."""
+def race(variants: dict[str, Variant], load: Callable[[Path], foretree.Model], args: argparse.Namespace) -> None:
+    """Each run starts from `reset`, or with --fresh from `load`."""
     runs: dict[str, dict[str, list[Run]]] = {name: defaultdict(list) for name in variants}
     sampling = {"max_tokens": args.max_tokens, "temperature": args.temperature, "seed": 1}
+    models: dict[str, foretree.Model] = {}
     for case in spread(read_cases(args.prompts), args.limit):
-        prompt = internals_of(variants["plain"][0]).tokenizer.as_question(case.prompt)
-        streams = {}
-        with shuffled_states(variants["shuffled"][0]) if "shuffled" in variants else nullcontext():
-            for name, (model, options) in variants.items():
-                model.reset()
-                streams[name] = model.stream(prompt, **sampling, **options)
+        for name, (bundle, _) in variants.items():
+            if args.fresh and name in models:
+                models.pop(name).close()
+            models[name] = models.get(name) or load(bundle)
+            models[name].reset()
+        prompt = internals_of(models["plain"]).tokenizer.as_question(case.prompt)
+        with shuffled_states(models["shuffled"]) if "shuffled" in variants else nullcontext():
+            streams = {name: models[name].stream(prompt, **sampling, **own) for name, (_, own) in variants.items()}
             for name, run in take_turns(streams).items():
                 runs[name][case.task].append(run)
-        assert len({tuple(own[case.task][-1].tokens) for own in runs.values()}) == 1, "drafting changed the text"
+        alike = [own for name, own in runs.items() if "filtered" not in name]
+        assert len({tuple(own[case.task][-1].tokens) for own in alike}) == 1, "drafting changed the text"
+    print(describe_machine(machine_facts(models["plain"])))
+    plain = [run for own in runs["plain"].values() for run in own]
     for name, by_task in runs.items():
         speedups = {task: rate(own) / rate(runs["plain"][task]) for task, own in by_task.items()}
-        results = [run for own in by_task.values() for run in own]
+        results, mean = [run for own in by_task.values() for run in own], statistics.geometric_mean(speedups.values())
+        ratios = [
+            rate([ours]) / rate([theirs])
+            for ours, theirs in zip(results, plain, strict=True)
+            if ours.rounds and theirs.rounds
+        ]
+        low, high = interval(mean, ratios) or (0, math.inf)
         print(
-            f"{name:14}{tokens_per_round(results):5.2f} tokens a round, {rate(results):6.1f} a second, "
-            f"{statistics.geometric_mean(speedups.values()):.2f}x plain:",
+            f"{name:15}{tokens_per_round(results):5.2f} tokens a round, {rate(results):6.1f} a second, "
+            f"{mean:.3f}x plain ({low:.2f} to {high:.2f}):",
             ", ".join(f"{task} {speedup:.2f}" for task, speedup in speedups.items()),
         )
 
@@ -119,6 +137,9 @@ def main() -> None:
     parser.add_argument("--against", type=Path, nargs="+", default=[], help="bundles of the same target, run in auto")
     parser.add_argument("--trained", type=Path, metavar="HEAD", help="only compare with this head's held-out figure")
     parser.add_argument("--tree", type=int, nargs="+", help="also draft this shape, with true and with shuffled states")
+    parser.add_argument("--wrong", action="store_true", help="also run a drafter that is always wrong")
+    parser.add_argument("--filters", action="store_true", help="also run with top_k=20 and top_p=0.8")
+    parser.add_argument("--fresh", action="store_true", help="load the models again for each prompt")
     parser.add_argument("--prompts", type=Path, default=BUILT_IN)
     parser.add_argument("--limit", type=int)
     parser.add_argument("--max-tokens", type=int, default=128)
@@ -129,7 +150,8 @@ def main() -> None:
 
         def load(bundle: Path) -> foretree.Model:
             model = stack.enter_context(foretree.load(bundle, threads=args.threads))
-            model.generate("Here are some colours:", max_tokens=32, ignore_eos=True)  # first touches of memory
+            if not args.fresh:
+                model.generate("Here are some colours:", max_tokens=32, ignore_eos=True)  # first touches of memory
             return model
 
         if args.trained:
@@ -139,10 +161,12 @@ def main() -> None:
             options["alone"] = {"drafter": "model"}
         if args.tree:
             options["fixed tree"] = options["shuffled"] = {"drafter": "model", "tree": args.tree}
-        variants: dict[str, Variant] = {name: (load(args.bundle), own) for name, own in options.items()}
-        for other in args.against:
-            variants[str(other)] = load(other), {}
-        race(variants, args)
+        if args.wrong:
+            options["always wrong"] = {"drafter": Wrong()}
+        if args.filters:
+            options |= {f"{name}, filtered": options[name] | FILTERS for name in ("plain", "auto")}
+        variants: dict[str, Variant] = {name: (args.bundle, own) for name, own in options.items()}
+        race(variants | {str(other): (other, {}) for other in args.against}, load, args)
 
 
 if __name__ == "__main__":

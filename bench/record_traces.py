@@ -12,6 +12,7 @@ from typing import Any
 
 import foretree
 from foretree.export.tuning.prompts import everyday_prompts
+from foretree.runtime.drafters.registry import TABLES
 from foretree.runtime.model import internals_of
 
 FOLLOW_UP = "Here is a text:\n\n{}\n\nWrite it again in a more formal tone."
@@ -37,7 +38,8 @@ class Recorder(foretree.Drafter):
 
 def record(model: foretree.Model, prompt: str, **options: Any) -> tuple[dict[str, Any], str]:
     registry, messages = internals_of(model).registry, [{"role": "user", "content": prompt}]
-    recorders = [Recorder(registry.drafters[name]) for name in registry.auto if name in registry.drafters]
+    names = ["suffix", "history", *(["model"] if registry.neural else TABLES)]
+    recorders = [Recorder(registry.drafters[name]) for name in names]
     result, positions = model.generate(messages, drafter=recorders, tree=(1,), seed=0, **options), []
     for at, token in enumerate(result.tokens):
         numbers = {token: 0}

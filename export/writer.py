@@ -149,8 +149,10 @@ class _GraphWriter:
                     graphs |= _lower(traces, dataclasses.replace(weights, advance=advance), file, source, options)
 
     def _calibrate(self, role: str, source: SourceModel) -> dict[str, Tensor]:
-        in_fp16 = "fp16" in self._options.precisions.values()
-        if self._options.quant == "none" and not in_fp16:
+        """For the matrices that go to their nearest levels, and for the range of fp16."""
+        options, in_fp16 = self._options, "fp16" in self._options.precisions.values()
+        all_get_feedback = options.effort and options.backends == ["cpu"] and not source.head
+        if all_get_feedback or (options.quant == "none" and not in_fp16):
             return {}
         with self._weights_bar(f"calibrating {role}", source) as advance:
             input_mean_squares, peak = calibrate(source, advance)

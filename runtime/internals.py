@@ -15,7 +15,6 @@ from foretree.runtime.engines.choice import candidates, open_engine
 from foretree.runtime.errors import ForetreeError
 from foretree.runtime.execution.runner import ModelRunner
 from foretree.runtime.loop import Loop
-from foretree.runtime.policy.gate import auto_drafters
 from foretree.runtime.policy.planner import Planner
 from foretree.runtime.request.builder import RequestBuilder
 from foretree.runtime.sampling.noise import Noise
@@ -94,6 +93,6 @@ def _wire(engine: Engine, context: int, sequences: int) -> Internals:
             runner.run([Row(cache := runner.kv_cache.sequences[0], runner.kv_cache.begin(cache, [0])[0], True)])
     prefixes = Prefixes(engine, runners, neural.vocabulary.to_draft if neural else list)
     tokenizer = Tokenizer((engine.bundle.folder / TOKENIZER).read_text("utf-8"), manifest.text, vocabulary)
-    registry = DrafterRegistry(manifest, neural, auto_drafters(manifest))
+    registry = DrafterRegistry(manifest, neural)
     requests = RequestBuilder(tokenizer, manifest.text, registry, vocabulary, context)
     return Internals(engine, manifest, tokenizer, runners, noise, registry, prefixes, requests, loop, Scheduler(loop))

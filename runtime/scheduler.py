@@ -30,6 +30,7 @@ logger = logging.getLogger("foretree")
 class Request:
     sequence: Sequence
     drafters: list[Drafter]
+    standby: list[Drafter]  # those that run only while no draft pays well
     read_ahead: int | None = None  # None if it never pauses
     on_news: Callable[[], object] | None = None  # called when it has a chunk or has failed, on any thread
     failed_steps: int = 0
@@ -117,7 +118,7 @@ class Scheduler:
         rounds = sum(request.sequence.stats.rounds for request in batch)
         try:
             for request in batch:
-                loop.planner.start(request.sequence, request.drafters)
+                loop.planner.start(request.sequence, request.drafters, request.standby)
             on_trial = any(request.on_trial for request in batch)
             loop.step([request.sequence for request in batch], drafting=not on_trial)
         except BaseException as error:

@@ -2,15 +2,21 @@
 
 import html.parser
 import json
+import re
 import runpy
 from pathlib import Path
 
+import numpy as np
 import pytest
+import scipy.stats
 
-from foretree import ForetreeError
+from foretree import ForetreeError, __version__
 from foretree.bench.prompts import read_cases, spread
+from foretree.bench.spread import interval, verdict
+from foretree.runtime.engines.cpu import instruction_set
 from foretree.runtime.model import internals_of
 from foretree.runtime.sampling.rules.verification import RULES
+from foretree.runtime.system import cpu_name
 
 ROOT = Path(__file__).parents[1]
 
@@ -97,12 +103,27 @@ def test_each_run_starts_from_the_bundles_own_state(run, bundle, tmp_path):
 def test_the_table_and_a_prompt_that_is_too_long(run, bundle):
     status, out, _ = run("bench", bundle, "--limit", 2, "--drafter", "suffix,model")
     assert status == 0
-    assert [(line.split()[0], line.split()[-1]) for line in out.splitlines()[1:]] == [
+    assert [(line.split()[0], line.split()[-1]) for line in out.splitlines()[1:3]] == [
         ("off", "2/2"),
         ("suffix,model", "2/2"),
     ]
+    assert re.search(r"\d\.\d\d-\d+\.\d\d +(tie|faster|slower)", out.splitlines()[2])
+    assert all(fact in out.splitlines()[3] for fact in (__version__, cpu_name(), instruction_set()))
     status, _, err = run("bench", bundle)
     assert status == 1 and "line 5: the prompt has" in err
+
+
+@pytest.mark.parametrize("prompts", [2, 5, 6, 40])
+def test_the_interval_is_students(prompts):
+    logs = np.random.default_rng(prompts).normal(0.1, 0.2, prompts)
+    expected = scipy.stats.ttest_1samp(logs, 0).confidence_interval()
+    assert np.log(interval(np.exp(logs.mean()), np.exp(logs))) == pytest.approx(expected, abs=0.003)
+
+
+def test_noise_and_trifles_are_ties():
+    assert interval(1.5, [1.5]) is None
+    cases = [(1.2, (0.9, 1.6)), (1.01, (1.005, 1.015)), (1.2, (1.1, 1.3)), (0.9, (0.85, 0.95))]
+    assert [verdict(*case) for case in cases] == ["tie", "tie", "faster", "slower"]
 
 
 def test_inspect(run, own_bundle, model, monkeypatch):

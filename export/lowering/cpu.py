@@ -1,7 +1,7 @@
 """Lowers a trace to our CPU kernels, quantizing and packing the weights on the way."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import onnx
@@ -68,8 +68,7 @@ class _Lowering:
         x, live, picks, residual, wanted, norm_weight, norm_bias, *rest = inputs
         matrices, biases, gated = rest[:parts], rest[parts:], activation.endswith("glu")
         read = self._source.parameters.tensor
-        mean_squares = self._source.measured(matrices[0]) if self._bits < 32 else None
-        stored, balance = self._matrix(matrices, gated, self._bits, mean_squares)
+        stored, balance = self._matrix(matrices, gated, self._bits, self._source.measured)
 
         def balanced(suffix: str, values: Tensor) -> str:
             padded = functional.pad(values.float(), (0, len(balance) - len(values)))
@@ -111,13 +110,13 @@ class _Lowering:
         return [*inputs[:9], self.weights.add(f"{name}.gains", torch.stack(gains).numpy()) if gains else ""], same
 
     def _embed(self, name: str, tokens: str, live: str, table: str, scale: float, exact: int) -> Lowered:
-        as_output = self._source.input_mean_squares.get(table)  # only a tied table has inputs
+        as_output = self._source.input_mean_squares.get  # only a tied table has inputs
         stored, balance = self._matrix([table], False, 32 if exact else self._bits, as_output)
         gain = self.weights.add(f"{name}.gain", (balance * scale).numpy())
         return [tokens, *stored, gain, live], {"columns": self._source.parameters.shapes[table][1]}
 
     def _matrix(
-        self, names: list[str], gated: bool, bits: int, mean_squares: Tensor | None
+        self, names: list[str], gated: bool, bits: int, measured: Callable[[str], Tensor | None]
     ) -> tuple[list[str], Tensor]:
         """The names of the stored values and scales, and the gain. A tied matrix is stored once."""
         if (name := names[0]) not in self._packed:
@@ -126,6 +125,7 @@ class _Lowering:
             if rounded := source.rounded and source.rounded.get(name):
                 packed = pack_rounded(rounded, [shape[0] for shape in shapes], gated)
             else:
+                mean_squares = measured(name) if bits < 32 else None
                 packed = pack_matrix(
                     list(map(source.parameters.tensor, names)), gated, bits, mean_squares, source.rough
                 )

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from foretree.export.quantize.rounding import CHUNK_WEIGHTS, balance, quantize, rotate
-from foretree.export.quantize.sequential import Rounded
+from foretree.export.quantize.rounded import Rounded
+from foretree.export.quantize.rounding import CHUNK_WEIGHTS, balance, column_mean_squares, quantize, rotate
 from foretree.kernels import layout
 
 
@@ -38,7 +38,7 @@ def pack_matrix(
     if bits == 32:
         values = [layout.pack_values(functional.pad(chunk, padding).numpy(), bits) for chunk in chunks()]
         return PackedMatrix(np.concatenate(values), None, functional.pad(torch.ones(stacked.shape[1]), padding))
-    weight_mean_squares = torch.stack([chunk.square().sum(0) for chunk in chunks()]).sum(0) / len(stacked)
+    weight_mean_squares = column_mean_squares(stacked)
     factors = balance(
         torch.ones_like(weight_mean_squares) if input_mean_squares is None else input_mean_squares, weight_mean_squares
     )

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from foretree.export.lowering.weights import WeightFile, WeightSource
-from foretree.export.quantize.rounding import CHUNK_WEIGHTS, balance, hadamard, quantize, rotate
+from foretree.export.quantize.rounding import CHUNK_WEIGHTS, balance, column_mean_squares, hadamard, quantize, rotate
 from foretree.runtime.errors import ForetreeError
 
 PRECISIONS = {
@@ -97,7 +97,7 @@ class PortableWeights:
         """The balancing factors, and the levels and scales of a few rows at a time."""
         count = matrix.shape[1]
         chunks = matrix.split(CHUNK_WEIGHTS // count + 1)
-        mean_squares = torch.stack([chunk.float().square().sum(0) for chunk in chunks]).sum(0) / len(matrix)
+        mean_squares = column_mean_squares(matrix)
         factors = balance(
             torch.ones(count) if (measured := self.source.measured(name)) is None else measured, mean_squares
         )

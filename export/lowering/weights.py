@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from foretree.export.checkpoint.parameters import Parameters
-from foretree.export.quantize.sequential import RoundedMatrices
+from foretree.export.quantize.rounded import RoundedMatrices
 from foretree.runtime.bundle.manifest import StoredTensor
 
 ALIGNMENT = 64
@@ -29,7 +29,7 @@ class WeightSource:
 
     def measured(self, matrix: str) -> Tensor | None:
         """The mean squares of the inputs of a matrix that is about to be quantized."""
-        if matrix not in self.input_mean_squares:
+        if matrix not in self.input_mean_squares and not self.rough:
             logger.warning("calibration never reached %s, so it is quantized without it, and less accurately", matrix)
         return self.input_mean_squares.get(matrix)
 

@@ -13,5 +13,5 @@ class Effort(NamedTuple):
 EFFORTS = {
     "fast": None,  # each weight goes to its nearest level
     "default": Effort(4096, 4096, (1.0,), False),
-    "best": Effort(16384, 16384, (0.95, 1.0, 1.05, 1.1), True),
+    "best": Effort(16384, 16384, (0.92, 0.95, 0.98, 1.01, 1.04, 1.07, 1.1, 1.14), True),
 }

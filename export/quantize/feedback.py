@@ -10,30 +10,31 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from foretree.export.quantize.rounding import CHUNK_WEIGHTS, int4_scales
+from foretree.export.quantize.rounding import CHUNK_WEIGHTS
 
 STEP_BLOCK = 16  # inputs whose errors reach each other one at a time; those of earlier blocks come by one product
-GRAM_BLOCK = 512
+GRAM_BLOCK = 256
 LEAST_DAMPING, DAMPING = 0.05, 0.3  # the latter for as many tokens as inputs
+GAUSSIAN_STEP = 0.335  # standard deviations, for the best 16 even levels
 OUTLIER = 3  # times the median norm
 
 
 def gram(inputs: Tensor) -> Tensor:
-    """The lower triangle of X'X, which is all that a Cholesky factorisation reads."""
-    result = inputs.new_zeros(inputs.shape[1], inputs.shape[1])
+    """The lower triangle of X'X, from X', which is all that a Cholesky factorisation reads."""
+    result = inputs.new_zeros(len(inputs), len(inputs))
     for start in range(0, len(result), GRAM_BLOCK):
         end = start + GRAM_BLOCK
-        result[start:end, :end] = inputs[:, start:end].T @ inputs[:, :end]
+        result[start:end, :end] = inputs[start:end] @ inputs[:end].T
     return result
 
 
 def damped_cholesky(inputs: Tensor) -> Tensor:
-    """L for these inputs [tokens, inputs]. The identity, which means plain rounding, if they allow nothing better.
+    """L for these inputs [inputs, tokens]. The identity, which means plain rounding, if they allow nothing better.
 
     Damping keeps errors small in the directions that these tokens happened not to take. Fewer tokens need more of it.
     """
-    (tokens, count), products = inputs.shape, gram(inputs)
-    squares = torch.linalg.vector_norm(inputs, dim=1).square()
+    (count, tokens), products = inputs.shape, gram(inputs)
+    squares = torch.stack([rows.square().sum(0) for rows in inputs.split(64)]).sum(0)
     usual = squares.clamp(max=OUTLIER**2 * squares.median()).sum() / count  # a diagonal entry, without outlying tokens
     damping = usual * (LEAST_DAMPING + DAMPING * count / tokens)
     for _ in range(3):
@@ -56,20 +57,30 @@ def round_with_feedback(
         # What this group would best hold, given the errors that are already made.
         undoing = torch.linalg.solve_triangular(factor[own, own].T, factor[later, own].T, upper=True)
         aim = torch.addmm(weights[own], undoing, errors[later], alpha=-1)
-        width = 2 * CHUNK_WEIGHTS // group // len(stretches)
+        width = 4 * CHUNK_WEIGHTS // group // len(stretches)
         for first in range(0, weights.shape[1], width):
             columns = slice(first, first + width)
             rounded = _round_group(aim[:, columns], factor[own, own], positive, stretches)
             levels[own, columns], scales[start // group, columns] = rounded
-        errors[own] = levels[own] * scales[start // group].float() - weights[own]
+        errors[own].copy_(levels[own]).mul_(scales[start // group].float()).sub_(weights[own])
     return levels, scales
+
+
+def _likely_scales(groups: Tensor, positive: bool) -> Tensor:
+    """Feedback moves the weights before they are rounded, so a search for the scale that fits them gains little.
+
+    Rotated weights are close to Gaussian. On simulated ones, this mix of their range and their spread lost the least.
+    """
+    above, below = groups.amax(0).clamp(min=0), -groups.amin(0).clamp(max=0)
+    flipped = (above > below) & (not positive)  # the largest weight gets the level -8
+    reaching = torch.where(flipped, torch.maximum(above / 8, below / 7), torch.maximum(above / 7, below / 8))
+    spread = GAUSSIAN_STEP * groups.square().mean(0).sqrt()
+    return torch.where(flipped, -0.91, 0.91) * reaching**0.8 * spread**0.2
 
 
 def _round_group(aim: Tensor, factor: Tensor, positive: bool, stretches: Sequence[float]) -> tuple[Tensor, Tensor]:
     size, outputs = aim.shape
-    scales = (
-        (int4_scales(aim.T.contiguous(), positive).T * torch.tensor(stretches)[:, None]).clamp(-65504, 65504).half()
-    )
+    scales = (_likely_scales(aim, positive) * torch.tensor(stretches)[:, None]).clamp(-65504, 65504).half()
     steps = scales.float()
     exact = (aim[:, None] / steps.where(steps != 0, 1)).flatten(1)  # in levels, with the tries side by side
     shares = (factor / factor.diagonal()).T.contiguous()  # [input, later input]

@@ -11,6 +11,11 @@ CHUNK_WEIGHTS = 1 << 18  # small enough to stay in cache while a scale is search
 INT4_REACHES = (7.6, 8.0, 8.4, 8.8, 9.3, 9.9)
 
 
+def column_mean_squares(matrix: Tensor) -> Tensor:
+    chunks = matrix.split(CHUNK_WEIGHTS // matrix.shape[1] + 1)
+    return torch.stack([chunk.float().square().sum(0) for chunk in chunks]).sum(0) / len(matrix)
+
+
 def balance(input_mean_squares: Tensor, weight_mean_squares: Tensor) -> Tensor:
     """A factor for each input, to multiply its weights by and to divide it by.
 
@@ -49,13 +54,13 @@ def quantize(
     elif rough:
         scales, lowest, highest = groups.abs().amax(1, keepdim=True) / 7.5, -8, 7
     else:
-        scales, lowest, highest = int4_scales(groups, positive), -8, 7
+        scales, lowest, highest = _int4_scales(groups, positive), -8, 7
     scales = scales.clamp(-65504, 65504).half()
     levels = (groups / scales.float().where(scales != 0, 1)).round_().clamp_(lowest, highest)
     return levels.to(torch.int8).reshape(weights.shape), scales.reshape(len(weights), -1)
 
 
-def int4_scales(groups: Tensor, positive: bool) -> Tensor:
+def _int4_scales(groups: Tensor, positive: bool) -> Tensor:
     """The least-squares scale of the best rounding. Unless it must be positive, the largest weight gets -8."""
     lowest, highest = groups.amin(1, keepdim=True), groups.amax(1, keepdim=True)
     peak = torch.where(highest > -lowest, highest, lowest)

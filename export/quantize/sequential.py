@@ -1,53 +1,26 @@
-"""Rounds a model's matrices to int4 in the order of a forward pass, each on the inputs that the rounded ones give it."""
+"""Rounds a model's matrices to int4 in the order of a pass, each on the inputs that the rounded ones give it."""
 
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from foretree import kernels
 from foretree.export.checkpoint.source import SourceModel
 from foretree.export.quantize.efforts import Effort
 from foretree.export.quantize.feedback import damped_cholesky, round_with_feedback
-from foretree.export.quantize.rounding import balance, rotate
+from foretree.export.quantize.kernel_product import multiply_on_kernels
+from foretree.export.quantize.rounded import Rounded, RoundedMatrices
+from foretree.export.quantize.rounding import balance, column_mean_squares, hadamard
 from foretree.export.quantize.streaming import CHUNK, StreamedWeights, empty_caches, rows_of
 from foretree.kernels.layout import group_size, round_up
 from foretree.models.base import Projection
 
 DRIFT_SHARE = 0.5  # of the earlier layers' errors that is undone: all of it would also fit the text's accidents
+MOST_OUTPUTS = 4096  # that are rounded at a time
 MOST_NORM = 50  # times the median. A text's first token can be 10,000 times larger, which fp32 cannot factorise
-
-
-class Rounded(NamedTuple):
-    levels: Tensor  # [outputs, inputs padded to whole groups]
-    scales: Tensor  # [outputs, groups]
-    factors: Tensor  # that balanced the inputs
-
-    @property
-    def group(self) -> int:
-        return self.levels.shape[1] // self.scales.shape[1]
-
-    def weights(self, rows: slice) -> Tensor:
-        """As the checkpoint would hold them."""
-        rotated = self.levels[rows].unflatten(1, (-1, self.group)) * (self.scales[rows, :, None].float() * self.group)
-        return rotate(rotated.flatten(1), self.group)[:, : len(self.factors)] / self.factors
-
-
-class RoundedMatrices:
-    """By the name of a matrix's first part. They wait on the disk, since together they take a byte for each weight."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._paths = folder, dict[str, Path]()
-
-    def add(self, name: str, matrix: Rounded) -> None:
-        self._paths[name] = self._folder / f"{len(self._paths)}.pt"
-        with self._paths[name].open("wb") as file:  # so that a full disk is an OSError
-            torch.save(tuple(matrix), file)
-
-    def get(self, name: str) -> Rounded | None:
-        return Rounded(*torch.load(self._paths[name])) if name in self._paths else None
 
 
 def round_model(
@@ -67,7 +40,7 @@ def round_model(
 
 
 class _Rounding(StreamedWeights):
-    """To correct drift, the texts come twice: the first rows meet the exact weights, and the others the rounded ones."""
+    """To correct drift, the texts come twice: first for the exact weights, and then for the rounded ones."""
 
     def __init__(
         self,
@@ -94,10 +67,13 @@ class _Rounding(StreamedWeights):
         if is_output:
             return x.new_zeros(1, len(weights))  # nothing reads the logits
         product = x.new_empty(len(x), len(weights))
-        for start in range(0, len(weights), CHUNK):
-            rows = slice(start, start + CHUNK)
-            product[: len(exact), rows] = exact @ weights[rows].float().T
-            product[len(exact) :, rows] = inputs @ rounded.weights(rows).T
+        if has_kernels := bool(kernels.instruction_sets()):
+            multiply_on_kernels(inputs, rounded, product[len(exact) :])
+        for rows in (slice(start, start + CHUNK) for start in range(0, len(weights), CHUNK)):
+            if len(exact):
+                product[: len(exact), rows] = exact @ weights[rows].float().T
+            if not has_kernels:
+                product[len(exact) :, rows] = inputs @ rounded.weights(rows).T
         return product
 
 
@@ -106,26 +82,35 @@ def round_matrix(
 ) -> Rounded:
     """`drift` is what the inputs lack of the exact model's, and what the stream that takes the outputs lacks."""
     count, group = weights.shape[1], group_size(weights.shape[1])
-    mean_squares = torch.stack([chunk.float().square().sum(0) for chunk in weights.split(CHUNK)]).sum(0) / len(weights)
     norms = torch.linalg.vector_norm(inputs, dim=1, keepdim=True)
-    factors = balance(torch.linalg.vector_norm(inputs, dim=0).square() / len(inputs), mean_squares)
+    factors = balance(column_mean_squares(inputs), column_mean_squares(weights))
     importance = (MOST_NORM * norms.median() / norms).nan_to_num(1).clamp(max=1)
-    levels = torch.empty(len(weights), round_up(count, group), dtype=torch.int8)
-    scales = torch.empty(len(weights), levels.shape[1] // group, dtype=torch.float16)
-    width = round_up(-(-count // -(-count // effort.most_inputs)), group)
+    levels = torch.empty(round_up(count, group), len(weights), dtype=torch.int8)
+    scales = torch.empty(len(levels) // group, len(weights), dtype=torch.float16)
+    width = round_up(math.ceil(count / math.ceil(count / effort.most_inputs)), group)
     for start in range(0, count, width):
-        own, padding = slice(start, start + width), (0, -min(width, count - start) % group)
-        seen = rotate(functional.pad(inputs[:, own] * (group / factors[own]), padding).mul_(importance), group)
+        own = slice(start, start + width)
+        seen = _rotated(inputs[:, own], 1 / factors[own], group).mul_(importance.T)
         factor = damped_cholesky(seen)
-        for first in range(0, len(weights), 8 * CHUNK):
-            rows = slice(first, first + 8 * CHUNK)
+        for rows in (slice(first, first + MOST_OUTPUTS) for first in range(0, len(weights), MOST_OUTPUTS)):
             exact = weights[rows, own].float()
-            aim = rotate(functional.pad(exact * factors[own], padding), group).T.contiguous()
+            aim = _rotated(exact, factors[own] / group, group)
             if drift:
                 lacking = drift[0][:, own] @ exact.T
                 if drift[1] is not None and not start:
                     lacking += drift[1][:, rows]
-                aim += DRIFT_SHARE * torch.cholesky_solve(seen.T @ lacking.mul_(importance), factor).nan_to_num(0, 0, 0)
-            own_levels, own_scales = round_with_feedback(aim, factor, group, positive, effort.stretches)
-            levels[rows, own], scales[rows, start // group : (start + width) // group] = own_levels.T, own_scales.T
-    return Rounded(levels, scales, factors)
+                aim += DRIFT_SHARE * torch.cholesky_solve(seen @ lacking.mul_(importance), factor).nan_to_num(0, 0, 0)
+            rounded = round_with_feedback(aim, factor, group, positive, effort.stretches)
+            levels[own, rows], scales[start // group : (start + width) // group, rows] = rounded
+    return Rounded(levels.T.contiguous(), scales.T.contiguous(), factors)
+
+
+def _rotated(rows: Tensor, factors: Tensor, group: int) -> Tensor:
+    """The Hadamard transform of rows * factors, padded to whole groups, and transposed."""
+    result = rows.new_empty(round_up(len(factors), group), len(rows))
+    for start in range(0, len(factors), group):
+        own = factors[start : start + group]
+        torch.mm(
+            hadamard(group)[:, : len(own)] * own, rows[:, start : start + group].T, out=result[start : start + group]
+        )
+    return result

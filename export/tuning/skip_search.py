@@ -57,9 +57,10 @@ def write_skip_sets(bundle: Path, path: Path, target: SourceModel, draft: Draft,
     arrays = {"kept": sets, "shares": shares, "agreement": agreement, "examples": examples, "labels": labels}
     write_archive(path, "skip sets", "", [(name, np.asarray(values)) for name, values in arrays.items()])
     path.chmod(0o644)
-    speedup, right, share = max(zip(map(best_speedup, agreement, shares), agreement, shares, strict=True))
+    # With free rows, since the bundle may run anywhere. The policy prices them on the device.
+    speedup, right, share = max((best_speedup(*pair, 0), *pair) for pair in zip(agreement, shares, strict=True))
     if progress:
-        verdict = f"about {speedup:.2f}x" if speedup >= LEAST_SPEEDUP else 'no gain, so "auto" leaves it off'
+        verdict = f"at most {speedup:.2f}x" if speedup >= LEAST_SPEEDUP else 'no gain, so "auto" leaves it off'
         print(
             f"The best draft is right {right:.0%} of the time, for {share:.0%} of a pass: {verdict}.", file=sys.stderr
         )

@@ -9,23 +9,31 @@ from typing import Any
 from foretree import kernels
 from foretree.export.tuning.prompts import UNFILTERED, everyday_prompts
 from foretree.runtime.bundle.manifest import Manifest
+from foretree.runtime.drafters.registry import TABLES
 from foretree.runtime.model import MAX_SEQUENCES, internals_of, load
-from foretree.runtime.policy.gate import TABLES, auto_drafters
 
 MOST_TOKENS = 16384
 MOST_PRODUCTS = 3e13  # parameters times tokens: about a minute and a half on two cores
 TOKENS_PER_PROMPT = 96
 LEAST_CONTEXT = 128
+SMALL_DRAFT_RATIO = 6  # times fewer parameters than the target
 
 
 def default_tokens(manifest: Manifest) -> int:
-    """0 for a toy model, where "auto" would not use the tables, or where only stock operators could write."""
+    """0 for a toy model, beside a draft that should make the tables idle, or where only stock operators could write."""
     parameters = manifest.target.parameters
     if "cpu" not in manifest.backends or parameters < 10**7 or manifest.target.context < LEAST_CONTEXT:
         return 0
-    if not set(TABLES) <= set(auto_drafters(manifest)) or not kernels.instruction_sets():
+    if _has_promising_draft(manifest) or not kernels.instruction_sets():
         return 0
     return int(min(MOST_TOKENS, MOST_PRODUCTS / parameters / (4 if manifest.quant == "none" else 1)))
+
+
+def _has_promising_draft(manifest: Manifest) -> bool:
+    if (draft := manifest.draft) is None or draft.is_self:
+        return False
+    is_small = SMALL_DRAFT_RATIO * draft.parameters < manifest.target.parameters
+    return draft.kind not in ("model", "pard") or (is_small and manifest.vocabulary_map is None)
 
 
 def warm_tables(bundle: Path, manifest: Manifest, tokens: int, state: Path, advance: Callable[[int], object]) -> None:

@@ -19,6 +19,7 @@ from foretree.runtime.drafters.neural.kinds import KINDS
 from foretree.runtime.errors import ForetreeError, brief
 from foretree.runtime.request.options import Options
 
+COPIERS, TABLES = ("suffix", "history", "corpus"), ("recycling", "ngram")
 MAX_CHOSEN = 256  # names and objects in one request
 NO_DRAFT = "this bundle has no draft model: export it with --draft"
 ABSENT = dict.fromkeys(KINDS, "this bundle holds no such drafter: export it with --draft")
@@ -26,7 +27,7 @@ ABSENT |= {"model": NO_DRAFT, "trimmed": NO_DRAFT, "phrases": NO_DRAFT, "corpus"
 
 
 class DrafterRegistry:
-    def __init__(self, manifest: Manifest, neural: NeuralDrafter | None, auto: list[str]) -> None:
+    def __init__(self, manifest: Manifest, neural: NeuralDrafter | None) -> None:
         vocabulary = manifest.target.vocabulary
         drafters = [SuffixDrafter(), HistoryDrafter(), NgramDrafter(vocabulary), RecyclingDrafter(vocabulary)]
         drafters += [LookupDrafter(), CopyDrafter(), LookaheadDrafter(), JacobiDrafter()]
@@ -34,7 +35,10 @@ class DrafterRegistry:
             drafters.append(neural)
         if type(neural) is ModelDrafter:
             drafters += [TrimmedDrafter(neural.runner), PhraseDrafter([ModelDrafter.name, TrimmedDrafter.name])]
-        self.neural, self.auto = neural, auto
+        self.neural, self.auto = (
+            neural,
+            [*COPIERS, *TABLES, *([draft.kind] if (draft := manifest.draft) and draft.pays else [])],
+        )
         self.drafters: dict[str, Drafter] = {drafter.name: drafter for drafter in drafters}
         self._forced = ForcedDrafter()
         self._learning = [drafter for drafter in drafters if isinstance(drafter, LearningDrafter)]
@@ -69,6 +73,11 @@ class DrafterRegistry:
         elif chosen and options.constrained:
             chosen.setdefault(self._forced.name, self._forced)
         return list(chosen.values())
+
+    def standby(self, wanted: object) -> list[Drafter]:
+        """The tables, unless they are named: beside a good draft, they add less than they cost."""
+        items = wanted if isinstance(wanted, list | tuple) else [wanted]
+        return [self.drafters[name] for name in TABLES if name not in items]
 
     def reset(self) -> None:
         for drafter in self.drafters.values():

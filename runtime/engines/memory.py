@@ -16,7 +16,7 @@ READ_PIECE = 32 << 20
 
 
 class Pages:
-    """Aligned, zeroed memory that costs nothing until it is touched. Large blocks get huge pages, which stream faster."""
+    """Aligned, zeroed memory that costs nothing until it is touched. A large block gets huge pages, for speed."""
 
     def __init__(self, size: int) -> None:
         alignment = HUGE_PAGE if size >= HUGE_PAGE else mmap.PAGESIZE

@@ -1,4 +1,7 @@
-"""The policy's constants. A MEMORY is the share of old evidence that an update keeps; a RATE is that of the new."""
+"""The policy's constants. None is a time, so none stands for one machine. tests/replay.py tries them on several.
+
+A MEMORY is the share of old evidence that an update keeps; a RATE is that of the new.
+"""
 
 # Pricing a round
 FIRST_SPEEDUP = 1.5  # over plain decoding, until it has been measured
@@ -23,18 +26,21 @@ ROWS_AHEAD = 4  # that a step in the latency curve is spread over
 
 # Whether a drafting step pays
 NEGLIGIBLE_COST = 0.01  # tokens: a step that costs less is taken without weighing it
-OPTIMISM = 0.35  # for each unit of accuracy: a step also finds second guesses, and opens the way for further steps
+OPTIMISM = 0.15  # for each unit of accuracy: a step also finds second guesses, and opens the way for further steps
 MISS_EXPONENT = 0.75  # a drafter is less often right where others are unsure, but not in proportion
 
 # Whether catching up pays
 CATCH_UP_BONUS = 1.6  # trees earn more than the chains that are weighed, and a next turn reuses what was read
 CHAIN_DEPTHS = (1, 2, 3)  # that are weighed
 FIRST_OUTPUT_LENGTH, MAX_OUTPUT_LENGTH, OUTPUT_LENGTH_RATE = 128, 512, 0.1  # that a request is expected to reach
+NEGLIGIBLE_LAG = 0.02  # of the time that the target takes to read the same text
 MAX_STALLED_CATCH_UPS = 16  # in a row, that do not lower a drafter's lag
 
 # Whether drafting pays at all
-LEAST_PASS_FOR_TABLES = 0.006  # seconds: keeping tables takes about 0.8 ms a round, more than they earn below this
-SMALL_DRAFT_RATIO = 6  # a draft model with this many times fewer parameters than the target makes tables useless
+ALLOWANCE, MOST_BALANCE = 1.5, 6.0  # passes that drafting may lose from a request's start, and from its best moment
+TOLERANCE = 0.005  # of a pass, that each round adds to the allowance
+TABLES_EARN = 0.15  # tokens a round, at best: they stand by while a draft earns more
+EARNING_RATE, HOPED_EARNING = 0.03, 0.25
 IDLE_SHARE = 0.02  # of a pass, that may go on rounds in which no guess is worth a row
 MAX_BACKOFF = 4  # rounds
 
@@ -49,11 +55,10 @@ CONFIDENCE = 2.0  # standard errors
 WINDFALL = 1.5  # tokens: gains come rarely and whole, so one may just not have come yet
 
 # The acceptance model
-SURE_MISS_PROBABILITY = 0.05  # below it, a guess that came true is not learned from
 SUPPORT = 1.2  # starting log-odds for being proposed by a drafter
 CROWDING = 0.3  # starting log-odds against a guess, for each further drafter that spoke
 SEEN_NOISE_WEIGHT, UNSEEN_NOISE_WEIGHT = 0.1, 0.6  # at the start
 BIAS_PRECISION, SLOPE_PRECISION, SUPPORT_PRECISION = 1.0, 20.0, 1.5  # of the prior on the weights
 EVIDENCE_MEMORY = 0.997
-CASES_PER_WAITING, MOST_WAITING = 8, 7  # cases that are learned in one step
+CASES_PER_WAITING, MOST_WAITING = 8, 15  # cases that are learned in one step
 MAX_REGRESSIONS = 256  # one for each set of drafters

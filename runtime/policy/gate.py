@@ -1,10 +1,9 @@
 """Whether a drafter runs. Every such decision is made here.
 
-They are for a bundle (`auto_drafters`), a request (`worth_catching_up`), a round (`skips_round`, `active`) and a
+They are for a request (`worth_catching_up`), a round (`skips_round`, `active`) and a
 drafting step (`worth_a_step`). A request with a fixed `tree` has asked for its drafters, and they always run.
 """
 
-from foretree.runtime.bundle.manifest import Manifest
 from foretree.runtime.drafters.base import Drafter
 from foretree.runtime.drafters.neural.base import NeuralDrafter
 from foretree.runtime.policy import constants
@@ -13,32 +12,22 @@ from foretree.runtime.policy.pool import DrafterPool
 from foretree.runtime.request.sequence import Sequence
 from foretree.runtime.tree import Node
 
-COPIERS, TABLES = ("suffix", "history", "corpus"), ("recycling", "ngram")
-
-
-def auto_drafters(manifest: Manifest) -> list[str]:
-    """What "auto" means for a bundle. Beside a head or a small draft model, the tables add less than they cost."""
-    if (draft := manifest.draft) is None:
-        return [*COPIERS, *TABLES]
-    if draft.is_self:
-        is_good = False
-    elif draft.kind in ("model", "pard"):
-        is_small = constants.SMALL_DRAFT_RATIO * draft.parameters < manifest.target.parameters
-        is_good = is_small and manifest.vocabulary_map is None
-    else:
-        is_good = True
-    return [*COPIERS, *(() if is_good else TABLES), *([draft.kind] if draft.pays else [])]
-
 
 class DrafterGate:
     def __init__(self, pool: DrafterPool, latency: LatencyModel) -> None:
         self._pool, self._latency = pool, latency
         self._backoff = 0  # rounds in which nobody is asked
+        self._balance = constants.ALLOWANCE  # passes that drafting may still lose
         self._output_length = float(constants.FIRST_OUTPUT_LENGTH)  # that a request is expected to reach
 
     def worth_catching_up(self, drafter: Drafter, sequence: Sequence, lag: float, batch: int) -> bool:
         """Whether the rest of the request should repay the seconds that it needs to read the text."""
         if sequence.options.tree is not None:
+            return True
+        if self._balance < 0:
+            return False
+        is_prefill = len(sequence.tokens) == sequence.prompt_length
+        if is_prefill and lag < constants.NEGLIGIBLE_LAG * self._latency.prefill_seconds(len(sequence.tokens)):
             return True
         # It has less to add where the others already earn several tokens a round.
         saved = self._seconds_saved(drafter, sequence, batch) / self._pool.drafting[sequence].tokens_per_round ** 2
@@ -58,16 +47,29 @@ class DrafterGate:
         drafting = self._pool.drafting[sequence]
         drafters = [] if drafting.stopped else drafting.drafters
         if sequence.options.tree is not None:
-            return drafters
-        light = [drafter for drafter in drafters if not drafter.needs_top]
-        if 0 < len(light) < len(drafters) and self._is_too_fast_for_tables(sequence):
-            drafters = light
-        return [drafter for drafter in drafters if self._pool.stats[drafter.name].reward_bound >= 0]
+            has_draft = any(isinstance(drafter, NeuralDrafter) for drafter in drafters)
+            return [drafter for drafter in drafters if not (has_draft and drafter in drafting.standby)]
+        stats = self._pool.stats
+        if drafting.standby and any(
+            isinstance(drafter, NeuralDrafter) and stats[drafter.name].earning > constants.TABLES_EARN
+            for drafter in drafters
+        ):
+            drafters = [drafter for drafter in drafters if drafter not in drafting.standby]
+        return [drafter for drafter in drafters if stats[drafter.name].reward_bound >= 0]
+
+    def start_request(self) -> None:
+        """What earlier requests gained does not pay for this one's losses, and half of their debt is forgiven."""
+        self._balance = min(constants.ALLOWANCE, (self._balance + constants.ALLOWANCE) / 2)
+
+    def note_surplus(self, passes: float) -> None:
+        """What a round saved against plain decoding; negative for a loss."""
+        self._balance = min(constants.MOST_BALANCE, self._balance + passes)
 
     def skips_round(self, roots: list[Node]) -> bool:
-        """Counts the back-off down."""
-        if self._backoff and all(root.sequence.options.tree is None for root in roots):
-            self._backoff -= 1
+        """While drafting is in debt, or backs off. Counts both down."""
+        self.note_surplus(constants.TOLERANCE)
+        if (self._backoff or self._balance < 0) and all(root.sequence.options.tree is None for root in roots):
+            self._backoff = max(0, self._backoff - 1)
             return True
         return False
 
@@ -94,9 +96,6 @@ class DrafterGate:
             bar = 0.0 if has_row else margin / max(node.reach, 1e-9)
             gain += node.reach * _mean_excess(accuracy * node.miss_probability**constants.MISS_EXPONENT, bar)
         return (1 + constants.OPTIMISM * accuracy) * gain > cost
-
-    def _is_too_fast_for_tables(self, sequence: Sequence) -> bool:
-        return self._latency.seconds(1, [len(sequence.tokens)]) < constants.LEAST_PASS_FOR_TABLES
 
     def _seconds_saved(self, drafter: Drafter, sequence: Sequence, batch: int) -> float:
         """For each token, against plain decoding, if every sequence of the batch got the best short chain."""

@@ -1,10 +1,11 @@
 """The latency model: what a forward pass costs on this device, learned from the passes that run anyway.
 
-    seconds = bend[rows] * softmax(streaming, per_row * rows) + per_key * cached keys + per_pair * rows * mean cached keys
+    seconds = bend[rows] * max(streaming, per_row * rows) + per_key * cached keys + per_pair * rows * mean cached keys
 
-Weights stream at a fixed rate until arithmetic takes over. A pass of one row measures the first, and a prefill the
-second, so the knee is known before the first tree is planned. A Kalman filter tracks the logarithms of all these
-factors, and takes neighbouring row counts to bend alike. So the curve follows the context and the machine's load.
+Weights stream at a fixed rate until arithmetic takes over (the maximum is a soft one).
+A pass of one row measures the first, and a prefill the second, so the knee is known before the first tree.
+A Kalman filter tracks the logarithms of all these factors,
+and takes neighbouring row counts to bend alike. So the curve follows the context and the machine's load.
 """
 
 import math
@@ -88,6 +89,10 @@ class LatencyModel:
     def seconds(self, rows: int, lengths: Sequence[int]) -> float:
         keys, per_row = self._attention(lengths)
         return self._by_rows[rows] + keys + per_row * rows
+
+    def prefill_seconds(self, tokens: int) -> float:
+        rows = len(self._by_rows) - 1
+        return self.seconds(rows, [tokens // 2]) * tokens / rows
 
     def observe(self, rows: int, lengths: Sequence[int], seconds: float, picks: int | None = None) -> None:
         """`picks` of the rows got logits; by default all."""

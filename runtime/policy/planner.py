@@ -7,6 +7,7 @@ tokens exceed that price, which maximises the rate in the long run.
 import math
 import time
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from foretree.runtime.drafters.base import Drafter
@@ -35,6 +36,7 @@ class Plan:
     plain_seconds: float = 0.0  # of a pass with no guesses; 0 if no tree was weighed against its cost
     price: float = 0.0  # tokens a second
     row_price: float = 0.0  # tokens
+    row_seconds: float = 0.0  # that its guesses add to the pass
 
 
 class Planner:
@@ -48,9 +50,10 @@ class Planner:
         self._gate = DrafterGate(self.pool, self._latency)
         self._plain_seconds = self._spent_seconds = 0.0  # what recent rounds' tokens would have taken, and did take
 
-    def start(self, sequence: Sequence, drafters: list[Drafter]) -> None:
+    def start(self, sequence: Sequence, drafters: list[Drafter], standby: Collection[Drafter] = ()) -> None:
         if sequence not in self.pool.drafting:
-            self.pool.start(sequence, drafters)
+            self.pool.start(sequence, drafters, standby)
+            self._gate.start_request()
 
     def finish(self, sequence: Sequence) -> None:
         if sequence in self.pool.drafting:
@@ -121,7 +124,10 @@ class Planner:
             rewards: defaultdict[str, float] = defaultdict(float)
             for root, tokens in emitted.items():
                 add_rewards(root, tokens, plan.row_price, rewards)
-            self._charge_own_time(plan, plan.planning_seconds + time.perf_counter() - start, rewards)
+            host_seconds = plan.planning_seconds + time.perf_counter() - start
+            self._charge_own_time(plan, host_seconds, rewards)
+            gained = (sum(map(len, emitted.values())) - len(emitted)) / len(emitted)
+            self._gate.note_surplus(gained - (host_seconds + plan.row_seconds) / plan.plain_seconds)
             for name, stats in pool.stats.items():
                 stats.end_round(rewards[name] - plan.price * stats.spent)
         for stats in pool.stats.values():
@@ -157,7 +163,8 @@ class Planner:
         for node in guesses[:count]:
             node.verified = True
         if rows := used + count - sequences:
-            plan.row_price = price * (curve[used + count] - plan.plain_seconds) / rows
+            plan.row_seconds = curve[used + count] - plan.plain_seconds
+            plan.row_price = price * plan.row_seconds / rows
 
     def _charge_own_time(self, plan: Plan, seconds: float, rewards: defaultdict[str, float]) -> None:
         """What the policy itself took falls on the drafters whose guesses it had to weigh."""

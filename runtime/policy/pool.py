@@ -8,7 +8,7 @@ import math
 import operator
 import time
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -35,6 +35,7 @@ class Drafting:
     """What the policy keeps about one sequence."""
 
     drafters: list[Drafter]  # that have not been dismissed
+    standby: Collection[Drafter] = ()  # those among them that run only while no draft pays well
     active: list[Drafter] = field(default_factory=list)  # in this round
     stopped: bool = False  # since its guesses may be what makes passes fail
     tokens_per_round: float = 1.0  # lately
@@ -56,14 +57,14 @@ class DrafterPool:
         self.stats = _StatsByName()  # least recently used first
         self._acceptance = AcceptanceModel(self._noise)
 
-    def start(self, sequence: Sequence, drafters: list[Drafter]) -> None:
+    def start(self, sequence: Sequence, drafters: list[Drafter], standby: Collection[Drafter]) -> None:
         for drafter in drafters:
             self.stats[drafter.name] = stats = self.stats.pop(drafter.name, None) or DrafterStats()
             stats.start_request()
         for name in list(self.stats)[: -constants.MAX_DRAFTER_NAMES]:
             del self.stats[name]
             self._acceptance.forget(name)
-        self.drafting[sequence] = Drafting(drafters)
+        self.drafting[sequence] = Drafting(drafters, standby)
 
     def finish(self, sequence: Sequence) -> None:
         drafting = self.drafting[sequence]
@@ -131,8 +132,7 @@ class DrafterPool:
         drafting.tokens_per_round += constants.TOKENS_PER_ROUND_RATE * (len(emitted) - drafting.tokens_per_round)
         drafting.lags.clear()
         for node, token in root.follow(emitted):
-            if node.miss_probability > constants.SURE_MISS_PROBABILITY or token not in node.children:
-                self._acceptance.learn(node, token)
+            self._acceptance.learn(node, token)
             if sequence.options.keyed:
                 for name, proposal in node.proposals.items():
                     self.stats[name].judge(bool(proposal) and max(proposal, key=proposal.__getitem__) == token)

@@ -21,6 +21,7 @@ class DrafterStats:
     rounds: float = 0.0  # that the next two are the mean of
     reward: float = 0.0
     squared_reward: float = 0.0
+    earning: float = constants.HOPED_EARNING  # its recent reward, counting the rounds that it sat out
 
     @property
     def reward_bound(self) -> float:
@@ -36,6 +37,7 @@ class DrafterStats:
         self.top1_accuracy += rate * (right - self.top1_accuracy)
 
     def end_round(self, reward: float) -> None:
+        self.earning += constants.EARNING_RATE * (reward - self.earning)
         if self.asked or self.spent:
             self.rounds = self.rounds * constants.REWARD_MEMORY + 1
             self.reward += (reward - self.reward) / self.rounds

@@ -69,7 +69,7 @@ class RequestBuilder:
         sequence = Sequence(ids, options, open_text, text.end_tokens, self._context, grammar, cancel)
         if options.constrained and grammar is None:  # cancelled while it compiled, even if the event is cleared again
             sequence.abandoned = True
-        return Request(sequence, drafters)
+        return Request(sequence, drafters, self._registry.standby(drafter))
 
     def _compiler(self) -> "GrammarCompiler":
         if self._grammars is None:

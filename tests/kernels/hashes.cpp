@@ -170,7 +170,8 @@ void attend_once(const Kernels& kernels, const Pool& pool, Random& random, Hash&
   op.sequences = sequences.data(), op.lengths = lengths.data(), op.mask = mask.data(), op.span = span;
   op.output = output.data();
   const auto head_gains = random.floats(2 * size, 1);
-  if (size != 64) op.window = size == 6 ? 3 : 40 * (blocks / 3), op.cap = 2, op.head_gains = head_gains.data(), op.epsilon = 1e-6f;
+  if (size != 64)
+    op.window = size == 6 ? 3 : 40 * (blocks / 3), op.cap = 2, op.head_gains = head_gains.data(), op.epsilon = 1e-6f;
   if (size == 32) op.rope = nullptr, op.pairs = 0;
   kernels.attention(op, pool);
   const vector<int32_t> moves = {0, 3, 1, 0, 40, 2, 1, 95, 63};
@@ -250,8 +251,16 @@ int main(int count, char** arguments) {
   const struct {
     const char* name;
     void (*run)(const Kernels&, const Pool&, Random&, Hash&);
-  } cases[] = {{"linear", linear},       {"add_norm", add_norm}, {"embed", embed},
-               {"attention", attention}, {"rank", rank},         {"noise", noise}, {"extreme_linear", extreme_linear}, {"int8_attention", int8_attention}, {"long_attention", long_attention}, {"sampling", sampling}};
+  } cases[] = {{"linear", linear},
+               {"add_norm", add_norm},
+               {"embed", embed},
+               {"attention", attention},
+               {"rank", rank},
+               {"noise", noise},
+               {"extreme_linear", extreme_linear},
+               {"int8_attention", int8_attention},
+               {"long_attention", long_attention},
+               {"sampling", sampling}};
   int failures = 0;
   for (int index = 0; const Kernels* kernels = supported_kernels(index); ++index) std::printf("# %s\n", kernels->name);
   for (const auto& [name, run] : cases) {

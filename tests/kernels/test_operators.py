@@ -83,7 +83,7 @@ PLAIN = {"norm": 0, "epsilon": 0.0, "activation": 0}
 
 
 @pytest.mark.parametrize("bits", [4, 8, 32])
-@pytest.mark.parametrize("rows", [1, 2, 5, 8, 12, 13, 37])
+@pytest.mark.parametrize("rows", [1, 2, 5, 7, 9, 12, 13, 37])
 @pytest.mark.parametrize(("inputs", "columns"), [(7, 5), (192, 96), (1024, 330)])
 def test_linear(check, bits, rows, inputs, columns):
     check("Linear", linear_inputs(np.random.default_rng(rows), bits, rows, inputs, columns), columns=columns, **PLAIN)
@@ -120,9 +120,9 @@ def test_add_norm(check, norm, picks):
 
 
 @pytest.mark.parametrize(("bits", "level"), [(4, 7), (4, -8), (8, 127), (8, -127)])
-@pytest.mark.parametrize("sign", [1, -1])
-def test_extreme_products_do_not_saturate(check, bits, level, sign):
-    inputs = linear_inputs(np.random.default_rng(0), bits, 3, 128, 32)
+@pytest.mark.parametrize(("sign", "rows"), [(1, 3), (-1, 8)])
+def test_extreme_products_do_not_saturate(check, bits, level, sign, rows):
+    inputs = linear_inputs(np.random.default_rng(0), bits, rows, 128, 32)
     inputs["values"] = layout.pack_values(np.full((32, 128), level), bits)
     inputs["x"][:] = 0
     inputs["x"][:, 0] = sign  # its transform is the same in all 128 places
@@ -185,8 +185,26 @@ def test_attention_with_a_window_a_cap_and_head_norms(check, window, rotary):
     check("Attention", inputs, heads=4, head_size=24, scale=0.3, epsilon=0.01, cap=2.0, window=window)
 
 
-def test_a_hidden_row_cannot_poison_the_others():
+def with_empty_int8_cache(inputs, kv_heads, size):
+    return inputs | {
+        "cache": np.zeros([*inputs["cache"].shape[:2], *layout.cache_shape(kv_heads, size, True)[2:]], np.int8)
+    }
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(2, 2, 8), (9, 3, 64), (4, 1, 80), (2, 1, 256)])
+def test_attention_at_int8_is_close_to_the_definition_despite_an_outlying_key(heads, kv_heads, size):
+    inputs = attention_inputs(np.random.default_rng(size), np.float32, heads, kv_heads, size, [45, 3], [0, 0])
+    inputs["qkv"][:, heads * size] += 20
+    settings = {"heads": heads, "head_size": size, "scale": 0.3 * size**-0.5, **USUAL}
+    expected = run("Attention", inputs, defined=True, **settings)[0]
+    ours = run("Attention", with_empty_int8_cache(inputs, kv_heads, size), **settings)[0][:48]
+    assert np.linalg.norm(ours - expected) < 0.015 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("at_int8", [False, True])
+def test_a_hidden_row_cannot_poison_the_others(at_int8):
     inputs = attention_inputs(np.random.default_rng(0), np.float16, 2, 2, 8, [3], [5])
+    inputs = with_empty_int8_cache(inputs, 2, 8) if at_int8 else inputs
     inputs["mask"][2, 1], inputs["positions"][2] = False, 6
     clean = run("Attention", inputs, heads=2, head_size=8, scale=1.0, **USUAL)[0]
     for poison in np.nan, np.inf, 1e30:
@@ -240,6 +258,8 @@ def test_choices_are_tokens_whatever_the_logits(poison):
         ("qkv", np.zeros((2, 47), np.float32), "qkv"),
         ("rope", np.zeros((128, 2, 5), np.float32), "rotary"),
         ("cache", np.zeros((1, 4, 2, 2, 16, 32), np.float16), "head size"),
+        ("cache", np.zeros((1, 4, 2, 2, 32, 32), np.int8), "head size"),
+        ("cache", np.zeros((1, 4, 2, 2, 2, 32), np.int8), "head size"),
     ],
 )
 def test_attention_refuses_what_would_leave_its_buffers(name, value, complaint):

@@ -109,8 +109,10 @@ def test_ngram_keeps_a_running_mean_and_prefers_longer_contexts():
     drafter = NgramDrafter(300)
     for top in [(5, 0.8), (6, 0.2)], [(6, 0.6), (7, 0.4)]:
         drafter.observe(root_of([1], top), [])
+        drafter.finish(None)
     assert np.exp(drafter.logits([root_of([1])])[0][5:8]) * 1.5 == pytest.approx([0.4, 0.4, 0.2], abs=0.01)
     drafter.observe(root_of([3, 2, 1], [(9, 1.0)]), [])
+    drafter.finish(None)
     assert tokens_guessed(drafter, root_of([3, 2, 1]))[0] == 9
     assert (tokens_guessed(drafter, root_of([2])), drafter.logits([root_of([2])])) == ([], [None])
 

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 
 from foretree.runtime.bundle.manifest import ModelSpec
+from foretree.runtime.drafters.lookup.automaton import SuffixAutomaton
 from foretree.runtime.model import internals_of
 from foretree.runtime.policy.acceptance import AcceptanceModel, DrafterPrior
 from foretree.runtime.policy.latency import LatencyModel
 from foretree.runtime.tree import Node
-from support import PROMPT, Oracle, fix_latency, random_tokens
+from support import PROMPT, Oracle, fix_latency, random_tokens, tokens_of
 
 FACTS = ModelSpec(
     source="",
@@ -185,3 +186,45 @@ def test_the_acceptance_model_finds_how_often_an_overconfident_drafter_is_right(
     for log_odds, chance in truth.items():
         acceptance.rate_children(node := node_with(log_odds))
         assert node.children[1].chance == pytest.approx(chance, abs=0.07)
+
+
+def test_a_drafter_that_is_always_right_is_trusted_past_95_percent(model, answer, monkeypatch):
+    fix_latency(monkeypatch, lambda rows: 1 + 0.002 * rows)
+    for _ in range(4):
+        model.generate(PROMPT, drafter=Priced(answer, 0), **OPTIONS)
+    root = Node.root(internals_of(model).requests.build(PROMPT, {}).sequence)
+    (guess,) = internals_of(model).loop.planner.pool.ask(Priced(answer, 0), [root])
+    assert guess.chance > 0.99
+
+
+def test_the_knee_is_known_from_a_load_and_one_prefill(model):
+    for knee in 2, 8:
+        costs = LatencyModel(internals_of(model).engine, FACTS)
+        for rows in 1, 1, 40:
+            costs.observe(rows, [0], 0.05 * max(1, rows / knee))
+        assert costs.seconds(1, [0]) == pytest.approx(0.05, rel=0.15)
+        assert costs.seconds(16, [0]) == pytest.approx(0.05 * 16 / knee, rel=0.15)
+
+
+@pytest.mark.parametrize(("draft_seconds", "tables_run"), [(0.01, False), (2.0, True)])
+def test_the_tables_step_in_for_a_draft_that_does_not_pay(model, monkeypatch, draft_seconds, tables_run):
+    fix_latency(monkeypatch, lambda rows: 1 + 0.02 * rows)
+    internals, seen = internals_of(model), []
+    internals.runners["draft"].latency.seconds = lambda rows, lengths: draft_seconds
+    internals.registry.drafters["recycling"].observe = lambda root, emitted: seen.append(root)
+    model.generate(PROMPT, temperature=1, seed=0, **OPTIONS)
+    assert bool(seen) == tables_run
+    model.generate(PROMPT, drafter=["auto", "recycling"], max_tokens=9, ignore_eos=True)
+    assert seen
+
+
+def test_a_prompt_is_indexed_before_its_first_token_and_a_next_turn_goes_on_from_there(model, monkeypatch):
+    fix_latency(monkeypatch, lambda rows: 1 + 0.02 * rows)
+    indexed, extend = [], SuffixAutomaton.extend
+    monkeypatch.setattr(SuffixAutomaton, "extend", lambda self, new: (indexed.extend(new), extend(self, new)))
+    stream = model.stream(prompt := random_tokens(200), drafter="suffix", max_tokens=20, ignore_eos=True)
+    first = next(stream).tokens
+    assert indexed == prompt
+    turn = prompt + first + tokens_of(stream) + [7, 8]
+    model.generate(turn, drafter="suffix", max_tokens=9, ignore_eos=True)
+    assert indexed[: len(turn)] == turn and len(indexed) < len(turn) + 9

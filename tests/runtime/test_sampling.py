@@ -12,7 +12,7 @@ from scipy import stats
 import foretree
 from foretree.runtime.request.options import Options
 from foretree.runtime.sampling.sampler import Sampler
-from support import PROMPT, VOCABULARY, logits_of, random_tokens
+from support import PROMPT, VOCABULARY, logits_of, on_portable_backends, random_tokens
 
 
 def distribution(logits, context, temperature, top_k=0, top_p=1.0, min_p=0.0, repetition_penalty=1.0):
@@ -96,6 +96,7 @@ def test_repetition_penalty_matches_transformers(bundles, reference):
 
 
 @pytest.mark.parametrize("temperature", [0, 1e-30, 0.7, 1000])
+@on_portable_backends
 def test_the_verify_graph_equals_the_sampler(model, temperature):
     options = {"max_tokens": 80, "temperature": temperature, "seed": 2**64 - 1, "ignore_eos": True, "tree": (2, 2, 1)}
     assert model.generate(PROMPT, **options).tokens == model.generate(PROMPT, logit_bias={3: 0}, **options).tokens

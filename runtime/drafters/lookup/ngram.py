@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from foretree.runtime.bundle.archives import Arrays, checked
 from foretree.runtime.bundle.constants import TOP
 from foretree.runtime.drafters.base import Guesses, LearningDrafter
+from foretree.runtime.request.sequence import Sequence
 from foretree.runtime.tree import Node
 
 SLOT_BITS = 18
@@ -20,6 +21,7 @@ MEMORY = 12  # observations that a mean spans
 # By n-gram length: the count at which an entry weighs as much as all shorter ones.
 EVEN_COUNTS = (1.0, 1.2, 1.0, 0.8)
 BRANCHES = 3
+ROWS_AT_ONCE = 24  # that are learned together, which costs little more than learning one
 
 by_chance = operator.itemgetter(1)
 
@@ -54,12 +56,22 @@ class NgramDrafter(LearningDrafter):
         return rows
 
     def observe(self, root: Node, emitted: list[int]) -> None:
-        nodes = sorted(root.rows(), key=lambda node: node.reach)
-        # Where nodes share a slot, the likeliest wins.
+        self._waiting += [(_hashes(node), node.top) for node in sorted(root.rows(), key=lambda node: node.reach)]
+        if len(self._waiting) >= ROWS_AT_ONCE:
+            self._learn()
+
+    def finish(self, sequence: Sequence) -> None:
+        self._learn()
+
+    def _learn(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        if not waiting:
+            return
+        # Where nodes share a slot, the latest round wins, and in it the likeliest.
         winners = {
             value >> 64 - SLOT_BITS: (value & 0xFFFFFFFF, row)
-            for row, node in enumerate(nodes)
-            for value in _hashes(node)
+            for row, (hashes, _) in enumerate(waiting)
+            for value in hashes
         }
         slots = np.fromiter(winners, np.intp)
         tags, rows = np.array(list(winners.values())).T
@@ -68,7 +80,7 @@ class NgramDrafter(LearningDrafter):
             self._counts[slots[held]] -= 1
             slots, tags, rows, counts, known = (array[~held] for array in (slots, tags, rows, counts, known))
         counts = np.minimum(counts * known + 1, MEMORY)
-        top, share = np.array([node.top for node in nodes], np.float32)[rows], np.float32(1) / counts[:, None]
+        top, share = np.array([top for _, top in waiting], np.float32)[rows], np.float32(1) / counts[:, None]
         old_tokens, new_tokens, new = self._tokens[slots], top[:, :, 0].astype(np.int32), top[:, :, 1] * share
         old, same = self._chances[slots] * (1 - share), old_tokens[:, :, None] == new_tokens[:, None, :]
         new += (old[:, None, :] @ same)[:, 0]
@@ -81,8 +93,10 @@ class NgramDrafter(LearningDrafter):
         self._tags, self._counts = np.zeros(1 << SLOT_BITS, np.uint32), np.zeros(1 << SLOT_BITS, np.uint8)
         self._tokens = np.zeros((1 << SLOT_BITS, TOP), np.int32)
         self._chances = np.zeros((1 << SLOT_BITS, TOP), np.float16)
+        self._waiting: list[tuple[list[int], Guesses]] = []
 
     def state(self) -> dict[str, NDArray[Any]]:
+        self._learn()
         slots = np.flatnonzero(self._counts).astype(np.int32)
         return {"slots": slots} | {name: array[slots] for name, array in self._arrays().items()}
 

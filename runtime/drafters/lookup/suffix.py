@@ -1,6 +1,7 @@
 """Drafts by copying what followed the longest earlier occurrence of the text's ending (SAM, SuffixDecoding)."""
 
 import math
+import time
 import weakref
 from abc import abstractmethod
 from typing import Any
@@ -20,6 +21,8 @@ MAX_HISTORY = 32768  # tokens; past it, the older half is forgotten
 LEAD = 4  # tokens of a prompt that are kept with its output
 LONGEST_HISTORY_MATCH = 32
 SHORTEST_HISTORY_MATCH = 3  # shorter ones are mostly chance
+MOST_INLINE_TOKENS, CATCH_UP_TOKENS = 64, 4096  # that are indexed in a drafting step, and in one catching up
+FIRST_TOKEN_SECONDS = 5e-6  # to index, until it has been timed
 
 
 class _AutomatonDrafter(Drafter):
@@ -68,11 +71,37 @@ class SuffixDrafter(_AutomatonDrafter):
     def __init__(self) -> None:
         super().__init__()
         self._automata: weakref.WeakKeyDictionary[Sequence, SuffixAutomaton] = weakref.WeakKeyDictionary()
+        self._token_seconds = FIRST_TOKEN_SECONDS
+        self.reset()
+
+    def lag_seconds(self, sequence: Sequence) -> float:
+        """A prompt is indexed beside its prefill, and not in a drafting step, whose cost would then look huge."""
+        unread = len(sequence.tokens) - self._automaton_of(sequence).length
+        return unread * self._token_seconds if unread > MOST_INLINE_TOKENS else 0.0
+
+    def catch_up(self, sequence: Sequence) -> None:
+        automaton, start = self._automaton_of(sequence), time.perf_counter()
+        automaton.extend(unread := sequence.tokens[automaton.length :][:CATCH_UP_TOKENS])
+        self._token_seconds = (time.perf_counter() - start) / len(unread) or self._token_seconds
+
+    def finish(self, sequence: Sequence) -> None:
+        if automaton := self._automata.pop(sequence, None):
+            self._last = sequence.tokens[: automaton.length], automaton
+
+    def reset(self) -> None:
+        self._last: tuple[list[int], SuffixAutomaton] | None = None  # a chat's next turn goes on from it
+
+    def _automaton_of(self, sequence: Sequence) -> SuffixAutomaton:
+        automaton = self._automata.get(sequence)
+        if automaton is None and self._last and sequence.tokens[: len(self._last[0])] == self._last[0]:
+            automaton, self._last = self._last[1], None
+            self._automata[sequence] = automaton
+        if automaton is None or not automaton.is_whole:
+            automaton = self._automata[sequence] = SuffixAutomaton()
+        return automaton
 
     def _start(self, root: Node) -> tuple[SuffixAutomaton, Match]:
-        automaton = self._automata.get(root.sequence)
-        if automaton is None or not automaton.is_whole:
-            automaton = self._automata[root.sequence] = SuffixAutomaton()
+        automaton = self._automaton_of(root.sequence)
         automaton.extend(root.sequence.tokens[automaton.length :])
         return automaton, automaton.ending()
 

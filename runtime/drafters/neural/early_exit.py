@@ -44,5 +44,7 @@ class EarlyExitDrafter(SkipDrafter):
         self._choose()
 
     def _choose(self) -> None:
-        self._exit = int(np.argmax(list(map(best_speedup, self.agreement.tolist(), self._shares.tolist()))))
+        plain, wider = (self._target.latency.seconds(rows, [0]) for rows in (1, 4))
+        exits = zip(self.agreement.tolist(), self._shares.tolist(), strict=True)
+        self._exit = int(np.argmax([best_speedup(*own, max(0, wider / plain - 1) / 3) for own in exits]))
         self._rounds = 0

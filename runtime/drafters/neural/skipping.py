@@ -18,13 +18,11 @@ from foretree.runtime.execution.runner import ModelRunner
 from foretree.runtime.request.sequence import Sequence
 from foretree.runtime.tree import Node
 
-ROW_SHARE = 0.05  # of a pass, that one more row to verify costs
 
-
-def best_speedup(agreement: float, share: float) -> float:
-    """Of the best chain from a draft that is right this often, and costs this share of the target's pass."""
+def best_speedup(agreement: float, share: float, row_share: float) -> float:
+    """Of the best chain from a draft that is right this often. A step and a further row cost these shares of a pass."""
     return max(
-        sum(agreement**at for at in range(depth + 1)) / (1 + depth * (share + ROW_SHARE)) for depth in range(1, 9)
+        sum(agreement**at for at in range(depth + 1)) / (1 + depth * (share + row_share)) for depth in range(1, 9)
     )
 
 

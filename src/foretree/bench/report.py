@@ -6,6 +6,7 @@ from typing import Any
 
 import jinja2
 
+from foretree.bench.machine import describe_machine
 from foretree.bench.runs import Branch, Run, Variant
 from foretree.bench.timing import time_passes
 from foretree.runtime.model import Model, internals_of
@@ -26,6 +27,7 @@ def render_report(
     )
     return environment.from_string(Path(__file__).with_name("report.html").read_text("utf-8")).render(
         facts=facts,
+        machine=describe_machine(facts),
         rows=[row | {"title": Variant(row["drafter"], row["verify"]).title} for row in rows],
         shown=shown.title,
         passages=passages,

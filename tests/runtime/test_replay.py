@@ -1,0 +1,61 @@
+"""The policy on recorded traces and several cost curves, against plain decoding and the best fixed choice."""
+
+import pytest
+
+from foretree.runtime.policy import constants
+from replay import CURVES, Device, best_fixed_speedup, speedup
+from support import quick
+
+# By name: the trace, and what a draft's step and a call on the host cost, in passes.
+CASES = {
+    "small draft": ("draft", 0.1, 0.001),
+    "large draft": ("draft", 0.4, 0.005),
+    "hot": ("hot", 0.1, 0.001),
+    "large and hot": ("hot", 0.4, 0.005),
+    "tables": ("tables", 0, 0.005),
+    "wrong": ("wrong", 0.1, 0.001),
+}
+
+
+@pytest.mark.parametrize("fresh", quick([True, False], True), ids=["fresh", "warm"])
+@pytest.mark.parametrize("curve", quick(CURVES, "knee at 4"))
+@pytest.mark.parametrize("case", CASES)
+def test_the_policy_is_near_hindsight_and_never_much_slower_than_plain(case, curve, fresh):
+    trace, *costs = CASES[case]
+    device = Device(curve, *costs)
+    assert speedup(trace, device, fresh) >= max(0.965, 0.93 * best_fixed_speedup(trace, device))
+
+
+@pytest.mark.parametrize("curve", quick(["flat", "knee at 7", "knee at 4"], "knee at 7"))
+def test_trees_beat_every_chain_where_rows_are_cheap(curve):
+    assert speedup("draft", Device(curve), fresh=True) > 1.07 * best_fixed_speedup("draft", Device(curve))
+
+
+@pytest.mark.parametrize("curve", quick(CURVES))
+def test_tables_that_cost_a_third_of_a_pass_lose_little(curve):
+    assert speedup("tables", Device(curve, 0, 0.03), fresh=True) >= 0.98
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("constant", "value", "case", "curve"),
+    [
+        ("ALLOWANCE", 6, "wrong", "flat"),
+        ("ALLOWANCE", 0.2, "small draft", "knee at 7"),
+        ("TOLERANCE", 0.2, "wrong", "flat"),
+        ("OPTIMISM", 2, "large and hot", "knee at 4"),
+        ("LEAST_ROW_PRICE", 0.3, "small draft", "flat"),
+        ("LEAST_REACH", 0.6, "small draft", "flat"),
+        ("LEAST_PROMISE", 0.9, "small draft", "knee at 7"),
+        ("NODES_PER_STEP", 1, "small draft", "flat"),
+        ("HOPED_ACCURACY", 0.02, "large draft", "knee at 7"),
+        ("WINDFALL", 0, "small draft", "knee at 7"),
+        ("IDLE_SHARE", 0.001, "tables", "knee at 4"),
+    ],
+)
+def test_a_wrong_constant_shows(monkeypatch, constant, value, case, curve):
+    trace, *costs = CASES[case]
+    right = speedup(trace, Device(curve, *costs), fresh=True)
+    monkeypatch.setattr(constants, constant, value)
+    monkeypatch.setattr(f"foretree.runtime.policy.tree_builder.{constant}", value, raising=False)
+    assert speedup(trace, Device(curve, *costs), fresh=True) < 0.99 * right
