@@ -90,7 +90,7 @@ def likeliest(logits: Logits, count: int) -> list[int]:
     _library().foretree_likeliest(
         _address(logits, np.float32, logits.size), logits.size, tokens.size, tokens.ctypes.data
     )
-    return tokens.tolist()  # type: ignore[no-any-return]
+    return tokens.tolist()
 
 
 @contextmanager

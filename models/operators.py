@@ -1,7 +1,6 @@
 """The operators that models are written in. A trace records each as one node; otherwise torch computes it."""
 
 from collections.abc import Sequence
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -72,7 +71,7 @@ def normalise(x: Tensor, norm: Norm, live: Tensor, gelu: bool = False) -> Tensor
 def project(x: Tensor, parts: Sequence[Projection], stream: Tensor | None) -> Tensor:
     """x times the parts, side by side. Calibration takes its place, and wants the `stream` that it will be added to."""
     if has_torch_function((x,)):
-        return cast(Tensor, handle_torch_function(project, (x,), x, parts, stream))
+        return handle_torch_function(project, (x,), x, parts, stream)
     return torch.cat([functional.linear(x, part.weight, part.bias) for part in parts], dim=1)
 
 

@@ -110,7 +110,7 @@ def bundles(tmp_path_factory, checkpoint, draft_checkpoint):
 
     def bundle(quant, backend="cpu", precision=None):
         if not (path := folder / f"{quant}-{backend}-{precision}").exists():
-            settings = {"quant": quant, "backend": backend, "precision": precision}
+            settings = {"quant": quant, "backend": backend, "precision": precision, "effort": "fast"}
             export(checkpoint, path, draft=draft_checkpoint, progress=False, **settings)
         return path
 

@@ -41,7 +41,7 @@ def damped_cholesky(inputs: Tensor) -> Tensor:
         products.diagonal().add_(damping)
         factor, failed = torch.linalg.cholesky_ex(products)
         if not failed and factor.diagonal().isfinite().all():
-            return factor
+            return factor  # type: ignore[no-any-return]
         damping *= 10
     return torch.eye(count)
 

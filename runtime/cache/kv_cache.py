@@ -18,7 +18,7 @@ from foretree.runtime.bundle.archives import Arrays, checked
 from foretree.runtime.bundle.manifest import Graph
 from foretree.runtime.cache.keys import CacheKey
 from foretree.runtime.cache.layouts import BlockLayout, Move, layout_for
-from foretree.runtime.cache.swap import Owner, Segment, SwapSpace
+from foretree.runtime.cache.swap import KeptText, Owner, Segment, SwapSpace
 from foretree.runtime.cache.windows import SlidingWindows
 from foretree.runtime.engines.base import Engine, allocate_for, host_dtype, shape_of
 from foretree.runtime.engines.memory import zeroed_bytes
@@ -134,8 +134,8 @@ class KvCache:
         cache._key = cache._key._replace(digest=key.digest)
         donor = max(self.sequences, key=lambda other: self._resumable(other, other._key.shared_length(key)))
         resident = self._resumable(donor, donor._key.shared_length(key))
-        kept = max(self._swap, key=lambda text: text.key.shared_length(key), default=None)
-        shared = kept.key.shared_length(key) if kept else 0
+        kept = max(self._swap, key=lambda text: self._swapped_in(text, key), default=None)
+        shared = self._swapped_in(kept, key) if kept else 0
         segments = []
         if kept and shared >= min(resident + LEAST_COPY, len(kept.key.tokens) - 1):
             self._swap.touch(kept)
@@ -149,7 +149,8 @@ class KvCache:
             self._write(cache, segment)
             length = max(length, min(segment.end, shared))
         cache._key.tokens.extend(key.tokens[cache.length : self._resumable(cache, length)])
-        self.rewind(cache, cache.length)
+        if self._windows:  # forgets the gaps of what was copied beyond its end
+            self.rewind(cache, cache.length)
 
     def rewind(self, cache: SequenceCache, length: int) -> int:
         """Keeps at most this many committed tokens. Returns how many it kept: fewer, if a window has slid past."""
@@ -246,6 +247,11 @@ class KvCache:
 
     def _resumable(self, cache: SequenceCache, length: int) -> int:
         return self._windows.resumable(cache.index, length) if self._windows else length
+
+    def _swapped_in(self, text: KeptText, key: CacheKey) -> int:
+        """How much of `key` this text would give."""
+        shared = text.key.shared_length(key)
+        return self._windows.resumable_from(text.segments, shared) if self._windows else shared
 
     def _preference(self, cache: SequenceCache, key: CacheKey) -> tuple[object, ...]:
         """Highest for a cache that nobody needs; then one whose text `key` continues, an empty one, the oldest."""

@@ -1,12 +1,13 @@
 """Sliding windows: gives back the memory of keys and values that a layer has left behind, and knows which are gone."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from foretree.kernels.layout import BLOCK, round_up
 from foretree.runtime.cache.layouts import BlockLayout
+from foretree.runtime.cache.swap import Segment
 from foretree.runtime.engines.base import Buffer
 
 # In tokens. A later request can reuse a prefix that ends in a text's start, or in its last stretch.
@@ -29,11 +30,14 @@ class SlidingWindows:
 
     def resumable(self, sequence: int, length: int) -> int:
         """The most tokens, up to `length`, after which the whole window is still there."""
-        for block in np.flatnonzero(self._released[sequence, : _blocks(length)])[::-1].tolist():
-            if (block + 1) * BLOCK <= length - self._window:
-                break
-            length = block * BLOCK
-        return length
+        return self._resumable(self._released[sequence], length)
+
+    def resumable_from(self, segments: Iterable[Segment], length: int) -> int:
+        """The same for a text that was swapped out."""
+        released = np.zeros(self._released.shape[1], np.bool_)
+        for start, end, _, gaps in segments:
+            released[start // BLOCK : _blocks(end)] |= False if gaps is None else gaps
+        return self._resumable(released, length)
 
     def whole(self, sequence: int, length: int) -> int:
         """The most tokens, up to `length`, of which none is gone."""
@@ -51,6 +55,13 @@ class SlidingWindows:
         self._released[sequence, start // BLOCK : _blocks(end)] = False if gaps is None else gaps
         for block in [] if gaps is None else (start // BLOCK + np.flatnonzero(gaps)).tolist():
             self._give_back(sequence, block, block + 1)
+
+    def _resumable(self, released: NDArray[np.bool_], length: int) -> int:
+        for block in np.flatnonzero(released[: _blocks(length)])[::-1].tolist():
+            if (block + 1) * BLOCK <= length - self._window:
+                break
+            length = block * BLOCK
+        return length
 
     def _end_of_unused(self, length: int) -> int:
         return (length - self._window - KEPT_STRETCH) // BLOCK

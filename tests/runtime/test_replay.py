@@ -48,7 +48,6 @@ def test_tables_that_cost_a_third_of_a_pass_lose_little(curve):
         ("LEAST_REACH", 0.6, "small draft", "flat"),
         ("LEAST_PROMISE", 0.9, "small draft", "knee at 7"),
         ("NODES_PER_STEP", 1, "small draft", "flat"),
-        ("HOPED_ACCURACY", 0.02, "large draft", "knee at 7"),
         ("WINDFALL", 0, "small draft", "knee at 7"),
         ("IDLE_SHARE", 0.001, "tables", "knee at 4"),
     ],

@@ -41,6 +41,7 @@ class NgramDrafter(LearningDrafter):
 
     def __init__(self, vocabulary: int) -> None:
         self._vocabulary = vocabulary
+        self._waiting: list[tuple[list[int], Guesses]] = []  # rows: their hashes, and the target's ranking
         self.reset()
 
     def guess(self, nodes: list[Node]) -> list[Guesses]:
@@ -93,7 +94,7 @@ class NgramDrafter(LearningDrafter):
         self._tags, self._counts = np.zeros(1 << SLOT_BITS, np.uint32), np.zeros(1 << SLOT_BITS, np.uint8)
         self._tokens = np.zeros((1 << SLOT_BITS, TOP), np.int32)
         self._chances = np.zeros((1 << SLOT_BITS, TOP), np.float16)
-        self._waiting: list[tuple[list[int], Guesses]] = []
+        self._waiting = []
 
     def state(self) -> dict[str, NDArray[Any]]:
         self._learn()

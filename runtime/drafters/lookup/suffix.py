@@ -72,7 +72,7 @@ class SuffixDrafter(_AutomatonDrafter):
         super().__init__()
         self._automata: weakref.WeakKeyDictionary[Sequence, SuffixAutomaton] = weakref.WeakKeyDictionary()
         self._token_seconds = FIRST_TOKEN_SECONDS
-        self.reset()
+        self._last: tuple[list[int], SuffixAutomaton] | None = None  # a chat's next turn goes on from it
 
     def lag_seconds(self, sequence: Sequence) -> float:
         """A prompt is indexed beside its prefill, and not in a drafting step, whose cost would then look huge."""
@@ -89,7 +89,7 @@ class SuffixDrafter(_AutomatonDrafter):
             self._last = sequence.tokens[: automaton.length], automaton
 
     def reset(self) -> None:
-        self._last: tuple[list[int], SuffixAutomaton] | None = None  # a chat's next turn goes on from it
+        self._last = None
 
     def _automaton_of(self, sequence: Sequence) -> SuffixAutomaton:
         automaton = self._automata.get(sequence)
