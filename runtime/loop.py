@@ -34,7 +34,7 @@ class Loop:
     def step(self, batch: list[Sequence], drafting: bool = True) -> None:
         """The batch may hold as many sequences as the cache does. Any other sequence may be preempted."""
         this = self.assign(batch)
-        if drafting:
+        if drafting and not self.planner.rests(this.decoding):
             self.draft(this)
         else:
             this.roots = list(map(Node.root, this.decoding))

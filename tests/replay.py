@@ -110,6 +110,7 @@ class Replay:
     def forward(self, rows):
         self.now += (seconds := CURVES[self.device.curve](rows))
         self.latency.observe(rows, [0], seconds * self.random.lognormvariate(0, self.device.jitter))
+        self.latency.last_seconds = seconds  # the jitter is kept off the clock, so that it blurs no result
 
     def decode(self, trace):
         """The seconds after the first token."""
@@ -121,12 +122,14 @@ class Replay:
         start = self.now
         with mock.patch("time.perf_counter", lambda: self.now):
             while text.room:
-                plan = self.planner.plan([node := Node.root(text)], 0)
+                node = Node.root(text)
+                plan = None if self.planner.rests([text]) else self.planner.plan([node], 0)
                 self.forward(len(list(node.rows())))
                 text.tokens.append(0)
                 while (node := node.children.get(0)) and node.verified:
                     text.tokens.append(0)
-                self.planner.learn(plan, had_prefill=False)
+                if plan:
+                    self.planner.learn(plan, had_prefill=False)
         self.planner.finish(text)
         return self.now - start
 

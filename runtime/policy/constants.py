@@ -7,6 +7,7 @@ A MEMORY is the share of old evidence that an update keeps; a RATE is that of th
 FIRST_SPEEDUP = 1.5  # over plain decoding, until it has been measured
 SPEEDUP_MEMORY = 0.98
 LEAST_ROW_PRICE = 0.02  # tokens: however flat the measured latencies are, a row is not free
+PLAIN_HOST_GROWTH = 1.05  # of the estimate of a plain round's time on the host, unless a round takes less
 TOKENS_PER_ROUND_RATE = 0.3
 PREFILL_CHUNKS = (32, 64)  # rows that a prompt may be held to, so that its neighbours get a round more often
 PREFILL_SLOWDOWN = 1.15  # that such a chunk may cost for each row, against the largest

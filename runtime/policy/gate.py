@@ -65,10 +65,10 @@ class DrafterGate:
         """What a round saved against plain decoding; negative for a loss."""
         self._balance = min(constants.MOST_BALANCE, self._balance + passes)
 
-    def skips_round(self, roots: list[Node]) -> bool:
+    def skips_round(self, sequences: list[Sequence]) -> bool:
         """While drafting is in debt, or backs off. Counts both down."""
         self.note_surplus(constants.TOLERANCE)
-        if (self._backoff or self._balance < 0) and all(root.sequence.options.tree is None for root in roots):
+        if (self._backoff or self._balance < 0) and all(sequence.options.tree is None for sequence in sequences):
             self._backoff = max(0, self._backoff - 1)
             return True
         return False

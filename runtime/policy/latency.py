@@ -8,9 +8,10 @@ A Kalman filter tracks the logarithms of all these factors,
 and takes neighbouring row counts to bend alike. So the curve follows the context and the machine's load.
 """
 
+import itertools
 import math
+import operator
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -23,7 +24,7 @@ BYTES_PER_WEIGHT = {"int4": 0.52, "int8": 1.02, "none": 4}
 KNOTS = np.log([1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32, 128])
 KNEE = 4  # the exponent of the soft maximum
 # An update takes some tenths of a millisecond with cold caches, so only some passes of a familiar row count are used.
-FAMILIAR, SPARSEST = 4, 16
+FAMILIAR, SPARSEST = 3, 16
 HOPE = 0.95  # a row count that has hardly been tried looks this much cheaper, or it might never be
 NOISE = 0.08**2  # variance of the logarithm of one timing
 PREFILL_ROWS = 16  # from which a pass is mostly arithmetic on any CPU
@@ -52,89 +53,101 @@ class LatencyModel:
         `windowed` is the share of its layers that have a sliding window.
         """
         rates, quant, buckets = engine.rates, engine.bundle.manifest.quant, sorted(engine.bundle.manifest.buckets)
-        self._rows = np.arange(buckets[-1] + 1)
-        cached = spec.layers * spec.head_dim
+        rows, cached = np.arange(buckets[-1] + 1), spec.layers * spec.head_dim
         # The output matrix is only for the rows that want logits.
         self._output_share = min(0.5, spec.vocabulary * spec.heads * spec.head_dim / spec.parameters)
         if engine.portable:  # stock operators pay for the whole bucket and the whole cache, live or not
-            self._rows, cached, self._output_share = np.take(buckets, np.searchsorted(buckets, self._rows)), 0, 0
-        overhead = SECONDS_PER_PASS + spec.layers * rates.layer_seconds
-        self._guess = np.array(
-            [
-                spec.parameters * BYTES_PER_WEIGHT[quant] / rates.bytes + overhead,
-                spec.parameters / (rates.float_products if quant == "none" else rates.products),
-                cached * spec.kv_heads * 4 / rates.bytes,
-                cached * spec.heads * 2 / rates.float_products,
-            ]
-        )
+            rows, cached, self._output_share = np.take(buckets, np.searchsorted(buckets, rows)), 0, 0
+        self._guess = [
+            spec.parameters * BYTES_PER_WEIGHT[quant] / rates.bytes
+            + SECONDS_PER_PASS
+            + spec.layers * rates.layer_seconds,
+            spec.parameters / (rates.float_products if quant == "none" else rates.products),
+            cached * spec.kv_heads * 4 / rates.bytes,
+            cached * spec.heads * 2 / rates.float_products,
+        ]
+        self._paid_rows: list[int] = rows.tolist()
+        places = np.interp(np.log(np.maximum(rows, 1)), KNOTS, range(len(KNOTS))).tolist()
+        # For each row count: the state's index of the knot below it, and how far it is towards the next.
+        self._knots = [(BENDS.start + (knot := min(int(at), len(KNOTS) - 2)), at - knot) for at in places]
         self._window, self._windowed_share = spec.window, windowed
-        log_rows = np.log(np.maximum(self._rows, 1))
-        self._shares = np.stack([np.interp(log_rows, KNOTS, unit) for unit in np.eye(len(KNOTS))], axis=1)
+        self.last_seconds = 0.0  # that a pass took
         self._followers: list[LatencyModel] = []
         self._unmeasured = [STREAMING, PER_ROW, PER_KEY, PER_PAIR]
         self._is_warm = False
-        self._hope = np.where(np.arange(len(self._rows)) > 1, HOPE, 1.0)
-        self._seen = [0] * len(self._rows)  # passes of each row count
-        self._logs = np.zeros(len(PRIOR))
+        self._hope = [1.0, 1.0, *[HOPE] * (len(rows) - 2)]
+        self._seen = [0] * len(rows)  # passes of each row count
         self._covariance = PRIOR.copy()
-        self._refresh()
+        self._hoped: list[float] = []  # by rows, once it is asked for
+        self._set([0.0] * len(PRIOR))
         if like:
             like._followers.append(self)
 
     def curve(self, lengths: Sequence[int], most_rows: int) -> list[float]:
         """Seconds for a pass of 0 to `most_rows` rows, over sequences with these cache lengths."""
+        if len(self._hoped) <= most_rows:
+            hoped = [self._weights_seconds(rows) * self._hope[rows] for rows in range(most_rows + 1)]
+            self._hoped = list(itertools.accumulate(hoped, max))
         keys, per_row = self._attention(lengths)
         return [seconds + keys + per_row * rows for rows, seconds in enumerate(self._hoped[: most_rows + 1])]
 
     def seconds(self, rows: int, lengths: Sequence[int]) -> float:
         keys, per_row = self._attention(lengths)
-        return self._by_rows[rows] + keys + per_row * rows
+        return self._weights_seconds(rows) + keys + per_row * rows
 
     def prefill_seconds(self, tokens: int) -> float:
-        rows = len(self._by_rows) - 1
+        rows = len(self._seen) - 1
         return self.seconds(rows, [tokens // 2]) * tokens / rows
 
     def observe(self, rows: int, lengths: Sequence[int], seconds: float, picks: int | None = None) -> None:
         """`picks` of the rows got logits; by default all."""
+        self.last_seconds = seconds
         if not self._is_warm:
             self._is_warm = True
             return  # it paid for first touches of memory
         self._seen[rows] = seen = self._seen[rows] + 1
-        if seen > FAMILIAR and seen % min(SPARSEST, 2 + seen // 16):
+        if seen > FAMILIAR and seen % min(SPARSEST, 4 + seen // 16):
             return
-        self._hope[rows] = min(1.0, self._hope[rows] + (1 - HOPE) / 3)
-        streaming, arithmetic = self._factors[STREAMING], self._factors[PER_ROW] * float(self._rows[rows])
-        arithmetic *= 1 - self._output_share * (0 if picks is None else 1 - picks / rows)
-        weights = math.exp(self._shares[rows] @ self._logs[BENDS]) * _soft_maximum(streaming, arithmetic)
-        waiting = weights / (1 + (arithmetic / streaming) ** KNEE)
-        keys, per_row = self._attention(lengths)
+        self._hope[rows] = min(1.0, self._hope[rows] + (1 - HOPE) / FAMILIAR)
+        work = 1 - self._output_share * (0 if picks is None else 1 - picks / rows)
+        weights, (keys, per_row) = self._weights_seconds(rows, work), self._attention(lengths)
+        waiting = weights / (
+            1 + (self._factors[PER_ROW] * self._paid_rows[rows] * work / self._factors[STREAMING]) ** KNEE
+        )
+        slopes, (knot, further) = (
+            [waiting, weights - waiting, keys, per_row * rows, *[0.0] * len(KNOTS)],
+            self._knots[rows],
+        )
+        slopes[knot : knot + 2] = weights * (1 - further), weights * further
         total = weights + keys + per_row * rows
-        jacobian = np.array([waiting, weights - waiting, keys, per_row * rows, *(weights * self._shares[rows])]) / total
-        self._covariance += DRIFT
-        projected = self._covariance @ jacobian  # P H'
-        variance = jacobian @ projected + NOISE
-        # One stalled pass says little about the next.
-        bound = 2 * math.sqrt(variance)
-        innovation = min(max(math.log(max(seconds, 1e-9) / total), -2 * bound), bound)
-        self._logs += projected * (innovation / variance)
-        self._covariance -= np.outer(projected, projected / variance)
-        self._refresh()
+        self._update([slope / total for slope in slopes], math.log(max(seconds, 1e-9) / total))
         measured = (PER_ROW, PER_PAIR) if rows >= PREFILL_ROWS else (STREAMING, PER_KEY)
         self._unmeasured = [factor for factor in self._unmeasured if factor not in measured]
-        for follower in self._followers:
-            follower._borrow(self._logs)
+        for other in self._followers:
+            if other._unmeasured:
+                other._set([(self if at in other._unmeasured else other)._logs[at] for at in range(len(PRIOR))])
 
-    def _borrow(self, logs: np.ndarray) -> None:
-        if self._unmeasured:
-            self._logs[self._unmeasured] = logs[self._unmeasured]
-            self._refresh()
+    def _update(self, jacobian: list[float], innovation: float) -> None:
+        """Mostly in plain Python: right after a pass, each kind of NumPy call takes tens of microseconds."""
+        self._covariance += DRIFT
+        projected = self._covariance.dot(jacobian)  # P H'
+        gains = projected.tolist()
+        variance = sum(map(operator.mul, jacobian, gains)) + NOISE
+        bound = 2 * math.sqrt(variance)  # one stalled pass says little about the next
+        step = min(max(innovation, -2 * bound), bound) / variance
+        self._covariance -= projected[:, None] * (projected * (1 / variance))
+        self._set([log + gain * step for log, gain in zip(self._logs, gains, strict=True)])
 
-    def _refresh(self) -> None:
-        self._factors: list[float] = (self._guess * np.exp(self._logs[FACTORS])).tolist()
-        by_rows = _soft_maximum(self._factors[STREAMING], self._factors[PER_ROW] * self._rows)
-        by_rows *= np.exp(self._shares @ self._logs[BENDS])
-        self._by_rows: list[float] = by_rows.tolist()
-        self._hoped: list[float] = np.maximum.accumulate(by_rows * self._hope).tolist()
+    def _set(self, logs: list[float]) -> None:
+        self._logs = logs
+        self._factors = [guess * math.exp(log) for guess, log in zip(self._guess, logs[FACTORS], strict=True)]
+        self._hoped = []
+
+    def _weights_seconds(self, rows: int, work: float = 1.0) -> float:
+        (knot, further), logs = self._knots[rows], self._logs
+        arithmetic = self._factors[PER_ROW] * self._paid_rows[rows] * work
+        bend = math.exp(logs[knot] + further * (logs[knot + 1] - logs[knot]))
+        return bend * math.pow(self._factors[STREAMING] ** KNEE + arithmetic**KNEE, 1 / KNEE)
 
     def _attention(self, lengths: Sequence[int]) -> tuple[float, float]:
         """Seconds for reading the cache, and for each row's products with it."""
@@ -142,7 +155,3 @@ class LatencyModel:
         if self._windowed_share:
             keys -= self._windowed_share * sum([max(0, length - self._window) for length in lengths])
         return self._factors[PER_KEY] * keys, self._factors[PER_PAIR] * keys / len(lengths)
-
-
-def _soft_maximum(streaming: float, arithmetic: Any) -> Any:
-    return (streaming**KNEE + arithmetic**KNEE) ** (1 / KNEE)

@@ -49,6 +49,9 @@ class Planner:
         self.pool.reset()
         self._gate = DrafterGate(self.pool, self._latency)
         self._plain_seconds = self._spent_seconds = 0.0  # what recent rounds' tokens would have taken, and did take
+        self._plain_host_seconds = (
+            0.0  # of verifying, committing and emitting: the least of late, which plain decoding pays too
+        )
 
     def start(self, sequence: Sequence, drafters: list[Drafter], standby: Collection[Drafter] = ()) -> None:
         if sequence not in self.pool.drafting:
@@ -64,6 +67,11 @@ class Planner:
         if drafting := self.pool.drafting.get(sequence):
             drafting.stopped = True
 
+    def rests(self, sequences: list[Sequence]) -> bool:
+        """Whether this round of decoding is plain. The policy then spends no time on it at all."""
+        has_drafters = any(self.pool.drafting[sequence].drafters for sequence in sequences)
+        return not has_drafters or self._gate.skips_round(sequences)
+
     def catch_up(self, sequence: Sequence, batch: int) -> bool:
         """Lets one drafter read a chunk of what it has missed, if that is worth it. Returns whether one did."""
         for drafter in self._gate.active(sequence):
@@ -75,14 +83,9 @@ class Planner:
 
     def plan(self, roots: list[Node], spare_picks: int) -> Plan:
         """`spare_picks` rows with logits are left for others."""
-        if not any(self.pool.drafting[root.sequence].drafters for root in roots):
-            return Plan()
         pool, plan = self.pool, Plan(roots, began=time.perf_counter())
-        skipped = self._gate.skips_round(roots)
         for root in roots:
-            pool.drafting[root.sequence].active = [] if skipped else self._gate.active(root.sequence)
-        if skipped:
-            return plan
+            pool.drafting[root.sequence].active = self._gate.active(root.sequence)
         used, most, ready = len(roots), self._max_picks - spare_picks, {}
         for root in roots:
             active = pool.drafting[root.sequence].active
@@ -124,7 +127,10 @@ class Planner:
             rewards: defaultdict[str, float] = defaultdict(float)
             for root, tokens in emitted.items():
                 add_rewards(root, tokens, plan.row_price, rewards)
-            host_seconds = plan.planning_seconds + time.perf_counter() - start
+            around = max(0.0, start - plan.began - plan.planning_seconds - self._latency.last_seconds)
+            self._plain_host_seconds = min(around, self._plain_host_seconds * constants.PLAIN_HOST_GROWTH or around)
+            further = 0.0 if had_prefill else around - self._plain_host_seconds
+            host_seconds = plan.planning_seconds + further + time.perf_counter() - start
             self._charge_own_time(plan, host_seconds, rewards)
             gained = (sum(map(len, emitted.values())) - len(emitted)) / len(emitted)
             self._gate.note_surplus(gained - (host_seconds + plan.row_seconds) / plan.plain_seconds)
@@ -163,8 +169,9 @@ class Planner:
         for node in guesses[:count]:
             node.verified = True
         if rows := used + count - sequences:
-            plan.row_seconds = curve[used + count] - plan.plain_seconds
-            plan.row_price = price * plan.row_seconds / rows
+            plan.row_price = price * (curve[used + count] - plan.plain_seconds) / rows
+            lengths = [root.position for root in plan.roots]  # the curve flatters row counts that are new
+            plan.row_seconds = self._latency.seconds(used + count, lengths) - self._latency.seconds(sequences, lengths)
 
     def _charge_own_time(self, plan: Plan, seconds: float, rewards: defaultdict[str, float]) -> None:
         """What the policy itself took falls on the drafters whose guesses it had to weigh."""

@@ -21,7 +21,7 @@ MAX_HISTORY = 32768  # tokens; past it, the older half is forgotten
 LEAD = 4  # tokens of a prompt that are kept with its output
 LONGEST_HISTORY_MATCH = 32
 SHORTEST_HISTORY_MATCH = 3  # shorter ones are mostly chance
-MOST_INLINE_TOKENS, CATCH_UP_TOKENS = 64, 4096  # that are indexed in a drafting step, and in one catching up
+MOST_INLINE_TOKENS, CATCH_UP_TOKENS = 64, 1024  # of a prompt that a drafting step may index; of one catching up
 FIRST_TOKEN_SECONDS = 5e-6  # to index, until it has been timed
 
 
@@ -77,7 +77,8 @@ class SuffixDrafter(_AutomatonDrafter):
     def lag_seconds(self, sequence: Sequence) -> float:
         """A prompt is indexed beside its prefill, and not in a drafting step, whose cost would then look huge."""
         unread = len(sequence.tokens) - self._automaton_of(sequence).length
-        return unread * self._token_seconds if unread > MOST_INLINE_TOKENS else 0.0
+        most = MOST_INLINE_TOKENS if len(sequence.tokens) == sequence.prompt_length else CATCH_UP_TOKENS
+        return unread * self._token_seconds if unread > most else 0.0
 
     def catch_up(self, sequence: Sequence) -> None:
         automaton, start = self._automaton_of(sequence), time.perf_counter()
