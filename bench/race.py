@@ -7,6 +7,7 @@ before and a slow minute hits them all. Decode speed is the tokens after the fir
 import argparse
 import functools
 import statistics
+import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -104,6 +105,7 @@ def main() -> None:
                 seconds[name][task] += pieces[-1][0] - pieces[0][0]
                 tokens[name][task] += sum(count for *_, count in pieces[1:])
                 texts[name].append("".join(text for _, text, _ in pieces))
+                print(f"{task}, {name}: {time.perf_counter() - start:.1f} s", file=sys.stderr)
 
     tasks = [task for task in dict(cases) if all(own[task] for own in tokens.values())]
     rates = {name: [tokens[name][task] / seconds[name][task] for task in tasks] for name in runners}

@@ -58,8 +58,13 @@ class DrafterGate:
         return [drafter for drafter in drafters if stats[drafter.name].reward_bound >= 0]
 
     def start_request(self) -> None:
-        """What earlier requests gained does not pay for this one's losses, and half of their debt is forgiven."""
-        self._balance = min(constants.ALLOWANCE, (self._balance + constants.ALLOWANCE) / 2)
+        """Another text may go better or worse, so the balance goes half the way back to the allowance."""
+        self._balance = (self._balance + constants.ALLOWANCE) / 2
+
+    @property
+    def on_probation(self) -> bool:
+        """Until drafting has gained something, its rounds are cheap, so that an unlucky start cannot use up its credit."""
+        return self._balance < constants.PROBATION_BALANCE
 
     def note_surplus(self, passes: float) -> None:
         """What a round saved against plain decoding; negative for a loss."""

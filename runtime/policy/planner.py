@@ -4,6 +4,7 @@ Time has a price: the tokens that a second earns on average. Rows and drafting s
 tokens exceed that price, which maximises the rate in the long run.
 """
 
+import bisect
 import math
 import time
 from collections import defaultdict
@@ -164,6 +165,9 @@ class Planner:
             price * (seconds - curve[used]) + constants.LEAST_ROW_PRICE * rows
             for rows, seconds in enumerate(curve[used:])
         ]
+        if self._gate.on_probation:
+            affordable = bisect.bisect_right(curve, curve[used] + constants.PROBATION_ROWS * plan.plain_seconds)
+            del row_prices[max(affordable - used, len(free) + 1) :]
         guesses = TreeBuilder(self.pool, self._gate, price, row_prices, self._max_picks).grow(free, ready)
         count = best_tree_size([node.reach for node in guesses], row_prices)
         for node in guesses[:count]:

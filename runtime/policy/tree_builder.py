@@ -59,7 +59,8 @@ class TreeBuilder:
                 break
             added = pool.ask(drafter, nodes)
             guesses += added
-            frontier += filter(may_grow, added)
+            if not self._gate.on_probation:
+                frontier += filter(may_grow, added)
             for sequence, own in askable.items():
                 if drafter in own and drafter not in pool.drafting[sequence].active:  # it has just failed
                     own.remove(drafter)
