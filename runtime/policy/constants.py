@@ -39,11 +39,9 @@ MAX_STALLED_CATCH_UPS = 16  # in a row, that do not lower a drafter's lag
 
 # Whether drafting pays at all
 ALLOWANCE, MOST_BALANCE = 1.5, 6.0  # passes that drafting may lose at first, and from its best moment
-PROBATION_BALANCE, PROBATION_ROWS = (
-    1.75,
-    0.1,
-)  # below the first, a tree has one level, whose rows cost this much at most
-TOLERANCE = 0.005  # of a pass, that each round adds to the allowance
+PROBATION_BALANCE = 1.4  # below it, a tree has one level
+PROBATION_ROW_COST = 0.1  # passes, that its rows may then cost; one is always allowed
+TOLERANCE = 0.01  # of a pass, that each round adds to the allowance
 TABLES_EARN = 0.15  # tokens a round, at best: they stand by while a draft earns more
 EARNING_RATE, HOPED_EARNING = 0.03, 0.25
 IDLE_SHARE = 0.02  # of a pass, that may go on rounds in which no guess is worth a row

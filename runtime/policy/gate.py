@@ -63,7 +63,7 @@ class DrafterGate:
 
     @property
     def on_probation(self) -> bool:
-        """Until drafting has gained something, its rounds are cheap, so that an unlucky start cannot use up its credit."""
+        """After a loss, rounds are kept cheap, so that a few unlucky ones cannot use up the allowance."""
         return self._balance < constants.PROBATION_BALANCE
 
     def note_surplus(self, passes: float) -> None:

@@ -166,7 +166,7 @@ class Planner:
             for rows, seconds in enumerate(curve[used:])
         ]
         if self._gate.on_probation:
-            affordable = bisect.bisect_right(curve, curve[used] + constants.PROBATION_ROWS * plan.plain_seconds)
+            affordable = bisect.bisect_right(curve, curve[used] + constants.PROBATION_ROW_COST * plan.plain_seconds)
             del row_prices[max(affordable - used, len(free) + 1) :]
         guesses = TreeBuilder(self.pool, self._gate, price, row_prices, self._max_picks).grow(free, ready)
         count = best_tree_size([node.reach for node in guesses], row_prices)
