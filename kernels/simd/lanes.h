@@ -49,12 +49,12 @@ template <class Register, class Number>
 FORETREE_INLINE Register broadcast(Number value) {
   return value - Register{};
 }
-template <class Integers>
-FORETREE_INLINE Floats to_floats(Integers x) {
+template <class Integers, class Result = Floats>  // Clang checks a discarded branch unless its types are parameters
+FORETREE_INLINE Result to_floats(Integers x) {
   if constexpr (kWidth == 1) {
     return x;
   } else {
-    return __builtin_convertvector(x, Floats);
+    return __builtin_convertvector(x, Result);
   }
 }
 

@@ -15,7 +15,17 @@ constexpr int int_rows(int /*bits*/) { return 2; }
 constexpr bool rotates(int /*bits*/, int /*rows*/) { return false; }
 constexpr int int_registers(int /*bits*/, int /*rows*/) { return 4; }
 
-inline Floats fused(Floats a, Floats b, Floats c) { return __builtin_fmaf(a, b, c); }
+// Not the C library's, since MinGW's rounds twice. An inexact sum of doubles is made odd, and then rounds rightly.
+inline Floats fused(Floats a, Floats b, Floats c) {
+#ifdef __FP_FAST_FMAF
+  return __builtin_fmaf(a, b, c);
+#else
+  const double product = double(a) * b, sum = product + c, taken = sum - product;
+  const double lost = (product - (sum - taken)) + (c - taken);
+  const uint64_t bits = __builtin_bit_cast(uint64_t, sum), inexact = lost < 0 || lost > 0;
+  return float(__builtin_bit_cast(double, (bits - (inexact & ((lost < 0) != (sum < 0)))) | inexact));
+#endif
+}
 
 // Finite values only: neither the exporter nor the cache stores others.
 inline Floats widen_halves(const uint16_t* from) {
