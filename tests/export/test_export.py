@@ -129,7 +129,7 @@ def test_an_export_that_is_killed(tmp_path, checkpoint, ending):
 def test_files_as_people_save_them_and_replacing_a_bundle(own_checkpoint, own_bundle, bundle, draft_checkpoint, capsys):
     for path in [*own_checkpoint.glob("*.json"), own_checkpoint / "chat_template.jinja"]:
         path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
-    export(own_checkpoint, own_bundle, draft=draft_checkpoint)
+    export(own_checkpoint, own_bundle, draft=draft_checkpoint, effort="fast")
     ours, clean = read_manifest(own_bundle), read_manifest(bundle)
     assert (ours.files, ours.text) == (clean.files, clean.text)
     assert "cpu draft           100%" in capsys.readouterr().err
