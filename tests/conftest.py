@@ -148,7 +148,8 @@ def model(bundle, backend):
 @pytest.fixture(scope="session")
 def smollm_portable(tmp_path_factory):
     folder = tmp_path_factory.mktemp("smollm")
-    return export("HuggingFaceTB/SmolLM2-135M-Instruct", folder, backend="onnx", context=256, warm=0, progress=False)
+    settings = {"backend": "onnx", "context": 256, "warm": 0, "effort": "fast", "progress": False}
+    return export("HuggingFaceTB/SmolLM2-135M-Instruct", folder, **settings)
 
 
 @pytest.fixture
