@@ -19,6 +19,7 @@ from foretree.runtime.sampling.rules.verification import RULES
 from foretree.runtime.system import cpu_name
 
 ROOT = Path(__file__).parents[1]
+SCRIPTS = sorted(path for path in ROOT.glob("bench/*.py") if path.stem != "peers")  # which race.py imports
 
 LINES = ["one, é", "two\u2028halves"]
 FORMS = {
@@ -141,7 +142,7 @@ def test_inspect(run, own_bundle, model, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("script", sorted(ROOT.glob("bench/*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
 def test_each_script_starts(script, monkeypatch, capsys):
     monkeypatch.syspath_prepend(script.parent)
     monkeypatch.setattr("sys.argv", [script.name, "--help"])
