@@ -39,4 +39,7 @@ class ExportOptions:
             raise ForetreeError(f"effort 'best' is for int4; with quant {quant!r} there is nothing for it to gain")
         precisions = {LOWERINGS[name]: None if name == "cpu" else precision or "fp16" for name in backends}
         kv_cache = kv_cache or ("fp32" if quant == "none" else "fp16")
-        return cls(quant, backends, precisions, kv_cache, EFFORTS[effort] if quant == "int4" else None)
+        work = EFFORTS[effort] if quant == "int4" else None
+        if work and backends != ["cpu"]:  # a portable graph has one kind of weights
+            work = work._replace(int8_share=0)
+        return cls(quant, backends, precisions, kv_cache, work)

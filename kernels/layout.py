@@ -47,15 +47,12 @@ def column_order(sizes: list[int], gated: bool) -> NDArray[np.int64]:
 
 def pack_values(values: NDArray[Any], bits: int) -> NDArray[Any]:
     """Pack [columns, inputs] of floats (32 bits), or of signed levels (8 or 4)."""
-    panels = len(values) // PANEL
+    # Four bytes move as one word, which NumPy does many times as fast.
+    words = np.ascontiguousarray(values, np.float32 if bits == 32 else np.int8).view(np.uint32)
     if bits == 4:
-        nibbles = (values + 8).astype(np.uint8).reshape(panels, PANEL, -1, 2, 4)
-        packed = nibbles[:, :, :, 0] | nibbles[:, :, :, 1] << 4
-    elif bits == 8:
-        packed = values.astype(np.int8).reshape(panels, PANEL, -1, 4)
-    else:
-        packed = values.astype(np.float32).reshape(panels, PANEL, -1)
-    return np.ascontiguousarray(packed.swapaxes(1, 2))
+        words = (words[:, ::2] & 0x0F0F0F0F | words[:, 1::2] << 4 & 0xF0F0F0F0) ^ 0x88888888  # each level plus 8
+    packed = np.ascontiguousarray(words.reshape(len(values) // PANEL, PANEL, -1).swapaxes(1, 2))
+    return packed.view(np.float32) if bits == 32 else packed[..., None].view(np.int8 if bits == 8 else np.uint8)
 
 
 def pack_scales(scales: NDArray[Any]) -> NDArray[np.float16]:

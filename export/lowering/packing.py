@@ -52,10 +52,11 @@ def pack_matrix(
 
 def pack_rounded(matrix: Rounded, sizes: list[int], gated: bool) -> PackedMatrix:
     """`sizes` are the outputs of each of its parts."""
-    order = torch.from_numpy(layout.column_order(sizes, gated))
-    levels, scales = (part[order].mul_((order >= 0)[:, None]).numpy() for part in (matrix.levels, matrix.scales))
+    order = layout.column_order(sizes, gated)
+    levels, scales = matrix.levels.numpy()[order], matrix.scales.numpy()[order]
+    levels[order < 0] = scales[order < 0] = 0
     gain = functional.pad(1 / matrix.factors, (0, levels.shape[1] - len(matrix.factors)))
-    return PackedMatrix(layout.pack_values(levels, 4), layout.pack_scales(scales), gain)
+    return PackedMatrix(layout.pack_values(levels, matrix.bits), layout.pack_scales(scales), gain)
 
 
 def pack_bias(parts: Sequence[Tensor], gated: bool) -> NDArray[np.float32]:

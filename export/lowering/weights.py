@@ -24,7 +24,7 @@ class WeightSource:
     parameters: Parameters
     input_mean_squares: dict[str, Tensor]  # of each matrix's inputs
     advance: Callable[[int], object]  # told of the parameters that are done
-    rounded: RoundedMatrices | None = None  # those that are at int4 already
+    rounded: RoundedMatrices | None = None  # those that are quantized already
     rough: bool = False  # whether the others are wanted quickly rather than well
 
     def measured(self, matrix: str) -> Tensor | None:

@@ -1,11 +1,12 @@
 """Error feedback (GPTQ): each weight is rounded so as to cancel the errors of those before it, on typical inputs.
 
-With inputs X and a matrix's error E, the outputs' squared error is |E L|^2, where L L' = X'X. Column j of E L holds
-only the columns of E from j on. So the columns are rounded from last to first, each to make its own term small.
-Here a matrix is [inputs, outputs], so that one step reads contiguous memory.
+With inputs X and a matrix's error E, the outputs' squared error is |X E|^2. A few thousand tokens show only the strong
+directions of X, so X'X is taken as a multiple of I + U U', where U has few columns. The errors that are already made
+then matter only through U'E, which is small. Here a matrix is [inputs, outputs], so that a step reads contiguous memory.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,56 +14,75 @@ from torch import Tensor
 from foretree.export.quantize.rounding import CHUNK_WEIGHTS
 
 STEP_BLOCK = 16  # inputs whose errors reach each other one at a time; those of earlier blocks come by one product
-GRAM_BLOCK = 256
-LEAST_DAMPING, DAMPING = 0.05, 0.3  # the latter for as many tokens as inputs
+LEAST_DAMPING, DAMPING = 0.2, 2.0  # the latter for as many tokens as inputs
+RIDGE = 1e-3  # of the damping, since the tokens may have fewer directions than are asked for
 GAUSSIAN_STEP = 0.335  # standard deviations, for the best 16 even levels
 OUTLIER = 3  # times the median norm
 
 
-def gram(inputs: Tensor) -> Tensor:
-    """The lower triangle of X'X, from X', which is all that a Cholesky factorisation reads."""
-    result = inputs.new_zeros(len(inputs), len(inputs))
-    for start in range(0, len(result), GRAM_BLOCK):
-        end = start + GRAM_BLOCK
-        result[start:end, :end] = inputs[start:end] @ inputs[:end].T
-    return result
+class Directions(NamedTuple):
+    """The strongest of some inputs X."""
+
+    inputs: Tensor  # U: [inputs, rank]
+    regression: Tensor  # [tokens, rank]: U times its transpose is the damped least-squares solver for X
 
 
-def damped_cholesky(inputs: Tensor) -> Tensor:
-    """L for these inputs [inputs, tokens]. The identity, which means plain rounding, if they allow nothing better.
+class Step(NamedTuple):
+    """For rounding one group, when later groups are rounded and earlier ones can still make up for it."""
 
-    Damping keeps errors small in the directions that these tokens happened not to take. Fewer tokens need more of it.
-    """
-    (count, tokens), products = inputs.shape, gram(inputs)
-    squares = torch.stack([rows.square().sum(0) for rows in inputs.split(64)]).sum(0)
-    usual = squares.clamp(max=OUTLIER**2 * squares.median()).sum() / count  # a diagonal entry, without outlying tokens
-    damping = usual * (LEAST_DAMPING + DAMPING * count / tokens)
-    for _ in range(3):
-        products.diagonal().add_(damping)
-        factor, failed = torch.linalg.cholesky_ex(products)
-        if not failed and factor.diagonal().isfinite().all():
-            return factor  # type: ignore[no-any-return]
-        damping *= 10
-    return torch.eye(count)
+    directions: Tensor  # its rows of U
+    undoing: Tensor  # from U'E of the later groups, to what this one should take from its weights
+    factor: Tensor  # L, where its own errors e cost |L'e|^2
+
+
+def strong_directions(inputs: Tensor, rank: int) -> Directions:
+    """Of [tokens, inputs]. Damping keeps errors small in the directions that these tokens happened not to take."""
+    (tokens, count), squares = inputs.shape, torch.linalg.vector_norm(inputs, dim=1).square()
+    usual = squares.clamp(max=OUTLIER**2 * squares.median()).sum() / count  # X'X's diagonal, without outlying tokens
+    damping = usual * (LEAST_DAMPING + DAMPING * min(1, count / tokens))
+    if not (0 < damping < torch.inf and squares.isfinite().all()):  # which leaves plain rounding
+        return Directions(inputs.new_zeros(count, 1), inputs.new_zeros(tokens, 1))
+    # A randomised range finder. `basis` is orthonormal, and spans most of what the inputs vary in from token to token.
+    probes = torch.randn(count, min(rank, tokens, count), generator=torch.Generator().manual_seed(0))
+    basis = inputs @ torch.linalg.qr(inputs.T @ (inputs @ probes / damping)).Q / damping.sqrt()
+    basis = basis @ torch.linalg.inv(_factor_of_gram(basis, RIDGE)).T.float()
+    directions = inputs.T @ basis / damping.sqrt()
+    return Directions(
+        directions, basis @ (torch.cholesky_inverse(_factor_of_gram(directions, 1)) / damping.sqrt()).float()
+    )
+
+
+def _factor_of_gram(columns: Tensor, ridge: float) -> Tensor:
+    columns = columns.double()
+    return torch.linalg.cholesky(columns.T @ columns + ridge * torch.eye(columns.shape[1]))  # type: ignore[no-any-return]
+
+
+def plan_steps(directions: Tensor, group: int) -> list[Step]:
+    """A block Cholesky factorisation of I + U U', without ever making it."""
+    steps, left = [], torch.eye(directions.shape[1], dtype=torch.float64)  # what earlier groups cannot make up for
+    for own in directions.double().split(group):
+        reach = own @ left
+        factor = torch.linalg.cholesky(torch.eye(group) + reach @ own.T)
+        undoing = torch.cholesky_solve(reach, factor)
+        left -= reach.T @ undoing
+        steps.append(Step(own.float(), undoing.float(), factor.float()))
+    return steps
 
 
 def round_with_feedback(
-    weights: Tensor, factor: Tensor, group: int, positive: bool, stretches: Sequence[float]
+    weights: Tensor, steps: Sequence[Step], positive: bool, stretches: Sequence[float]
 ) -> tuple[Tensor, Tensor]:
     """Levels [inputs, outputs] and fp16 scales [groups, outputs]. Each group tries its scale times each stretch."""
-    errors, levels = torch.empty_like(weights), torch.empty(weights.shape, dtype=torch.int8)
-    scales = torch.empty(len(weights) // group, weights.shape[1], dtype=torch.float16)
-    for start in reversed(range(0, len(weights), group)):
-        own, later = slice(start, start + group), slice(start + group, None)
-        # What this group would best hold, given the errors that are already made.
-        undoing = torch.linalg.solve_triangular(factor[own, own].T, factor[later, own].T, upper=True)
-        aim = torch.addmm(weights[own], undoing, errors[later], alpha=-1)
-        width = 4 * CHUNK_WEIGHTS // group // len(stretches)
-        for first in range(0, weights.shape[1], width):
-            columns = slice(first, first + width)
-            rounded = _round_group(aim[:, columns], factor[own, own], positive, stretches)
-            levels[own, columns], scales[start // group, columns] = rounded
-        errors[own].copy_(levels[own]).mul_(scales[start // group].float()).sub_(weights[own])
+    (group, rank), outputs = steps[0].directions.shape, weights.shape[1]
+    levels, scales = torch.empty(weights.shape, dtype=torch.int8), torch.empty(len(steps), outputs, dtype=torch.float16)
+    width = 4 * CHUNK_WEIGHTS // group // len(stretches)
+    for columns in (slice(first, first + width) for first in range(0, outputs, width)):
+        made = weights.new_zeros(rank, weights[0, columns].numel())  # U'E
+        for at, (directions, undoing, factor) in reversed(list(enumerate(steps))):
+            own = slice(at * group, (at + 1) * group), columns
+            aim = torch.addmm(weights[own], undoing, made, alpha=-1)
+            levels[own], scales[at, columns] = nearest, scale = _round_group(aim, factor, positive, stretches)
+            made.addmm_(directions.T, nearest.mul_(scale.float()).sub_(weights[own]))
     return levels, scales
 
 

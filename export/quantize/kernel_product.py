@@ -1,4 +1,4 @@
-"""Multiplies by an int4 matrix on our kernels, which is several times as fast as widening it for torch."""
+"""Multiplies by a quantized matrix on our kernels, which is several times as fast as widening it for torch."""
 
 import numpy as np
 import torch
@@ -18,8 +18,13 @@ ROWS = 96  # at a time, so that they stay in cache
 
 def multiply_on_kernels(x: Tensor, matrix: Rounded, into: Tensor) -> None:
     packed = pack_rounded(matrix, [len(matrix.levels)], gated=False)
-    types = {"x": TensorProto.FLOAT, "values": TensorProto.UINT8, "scales": TensorProto.FLOAT16}
-    types |= {"gain": TensorProto.FLOAT, "": TensorProto.UNDEFINED, "live": TensorProto.INT32}
+    types = {"x": TensorProto.FLOAT, "values": helper.np_dtype_to_tensor_dtype(packed.values.dtype)}
+    types |= {
+        "scales": TensorProto.FLOAT16,
+        "gain": TensorProto.FLOAT,
+        "": TensorProto.UNDEFINED,
+        "live": TensorProto.INT32,
+    }
     settings = {"columns": len(matrix.levels), "norm": 0, "epsilon": 0.0, "activation": 0}
     node = helper.make_node("Linear", list(types), ["y"], domain=layout.DOMAIN, **settings)  # type: ignore[arg-type]
     ports = [helper.make_tensor_value_info(name, kind, None) for name, kind in types.items() if name]

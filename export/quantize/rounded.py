@@ -1,4 +1,4 @@
-"""Matrices that are at int4 already, before any back end has packed them."""
+"""Matrices that are quantized already, before any back end has packed them."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +13,7 @@ class Rounded(NamedTuple):
     levels: Tensor  # [outputs, inputs padded to whole groups]
     scales: Tensor  # [outputs, groups]
     factors: Tensor  # that balanced the inputs
+    bits: int = 4
 
     @property
     def group(self) -> int:

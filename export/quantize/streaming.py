@@ -45,13 +45,18 @@ class StreamedWeights(TorchFunctionMode, ABC):
     def multiply(self, x: Tensor, parts: Sequence[Projection], stream: Tensor | None) -> Tensor:
         """In place of `project`, without the biases."""
 
+    def stacked(self, parts: Sequence[Projection]) -> Tensor:
+        """Their weights, one above the other, in the stored type."""
+        weights = [self.parameters.value_of(part.weight) for part in parts]
+        return weights[0] if len(weights) == 1 else torch.cat(weights)
+
     def __torch_function__(
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if function is functional.embedding:
             return self.parameters.value_of(args[1])[args[0]].float()
         if function in (functional.rms_norm, functional.layer_norm):
-            self.peak = max(self.peak, float(args[0].abs().max()))
+            self.peak = max(self.peak, float(args[0].detach().abs().max()))
         if function is project:
             product, biases = self.multiply(*args), [part.bias for part in args[1] if part.bias is not None]
             return product.add_(torch.cat(list(map(self._widened, biases)))) if biases else product

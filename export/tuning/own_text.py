@@ -1,15 +1,17 @@
 """Text that a model writes itself, so that its weights are rounded for the inputs that they really meet."""
 
 import itertools
+import random
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from foretree.export.tuning.prompts import TOPICS, UNFILTERED, everyday_prompts
+from foretree.export.tuning.prompts import UNFILTERED, everyday_prompts
 from foretree.runtime.model import MAX_SEQUENCES, Model, internals_of, load
 
-TEXT_TOKENS = 128  # many short texts cover more subjects than a few long ones
+# A text's tokens are much alike, so many short texts teach more than a few long ones.
+TEXT_TOKENS, FREE_TOKENS = 128, 64  # with a question, and from a random first token
 TEMPERATURE = 0.9
 
 
@@ -21,23 +23,25 @@ def write_own_texts(bundle: Path, tokens: int, advance: Callable[[int], object])
         ThreadPoolExecutor(MAX_SEQUENCES) as pool,
     ):
 
-        def continued(seed: int, start: list[int]) -> list[int]:
+        def continued(seed: int, start: list[int], length: int) -> list[int]:
             options = {"temperature": TEMPERATURE, "seed": seed, "ignore_eos": True, "drafter": "off", **UNFILTERED}
-            return start + model.generate(start, max_tokens=TEXT_TOKENS - len(start), cancel=cancel, **options).tokens
+            return start + model.generate(start, max_tokens=length - len(start), cancel=cancel, **options).tokens
 
         texts = []
         try:
-            for text in pool.map(continued, range(tokens // TEXT_TOKENS), _starts(model)):
-                texts.append(text)
-                advance(len(text))
+            for job in [pool.submit(continued, seed, *own) for seed, own in enumerate(_starts(model, tokens))]:
+                texts.append(job.result())
+                advance(len(texts[-1]))
         finally:
             cancel.set()
     return texts
 
 
-def _starts(model: Model) -> Iterator[list[int]]:
-    """Questions and plain prose in turn."""
-    topics = itertools.cycle(topic.strip() for topic in TOPICS.split(";"))
-    for question, topic in zip(everyday_prompts(), topics, strict=False):
-        for prompt in internals_of(model).tokenizer.as_question(question), topic[0].upper() + topic[1:]:
-            yield model.tokenize(prompt)[: TEXT_TOKENS * 3 // 4] or [0]
+def _starts(model: Model, tokens: int) -> Iterator[tuple[list[int], int]]:
+    """Each with the length of its text. Half of the tokens go to questions and their answers."""
+    tokenizer, chooser = internals_of(model).tokenizer, random.Random(0)
+    opening = model.tokenize("a")[:-1]  # whatever the tokenizer begins a text with
+    for question in itertools.islice(everyday_prompts(), tokens // TEXT_TOKENS // 2):
+        yield model.tokenize(tokenizer.as_question(question))[: TEXT_TOKENS * 3 // 4] or [0], TEXT_TOKENS
+        for _ in range(TEXT_TOKENS // FREE_TOKENS):
+            yield [*opening, chooser.randrange(model.info.vocabulary)], FREE_TOKENS

@@ -9,7 +9,7 @@ from foretree.export import export
 from foretree.export.quantize import feedback
 from foretree.export.quantize.efforts import EFFORTS
 from foretree.export.quantize.kernel_product import multiply_on_kernels
-from foretree.export.quantize.sequential import round_matrix
+from foretree.export.quantize.sequential import round_matrix, round_to_int8
 from support import logits_of
 
 
@@ -28,10 +28,11 @@ def output_error(rounded, weights, inputs, exact=None):
 def test_it_equals_gptq_as_published():
     """That is, with the Cholesky factor of the inverse, and one column at a time. Ours runs from last to first."""
     torch.manual_seed(0)
-    weights, factor = torch.randn(96, 40), feedback.damped_cholesky(correlated(400, 96).T)
-    levels, scales = feedback.round_with_feedback(weights, factor, 32, False, (1.0,))
+    weights, directions = torch.randn(96, 40), feedback.strong_directions(correlated(400, 96), 24).inputs
+    levels, scales = feedback.round_with_feedback(weights, feedback.plan_steps(directions, 32), False, (1.0,))
+    hessian = torch.eye(96) + directions.double() @ directions.double().T
     work, steps = weights.flip(0).double(), scales.double().repeat_interleave(32, 0).flip(0)
-    upper = torch.linalg.cholesky((factor.double() @ factor.double().T).flip(0, 1).inverse(), upper=True)
+    upper = torch.linalg.cholesky(hessian.flip(0, 1).inverse(), upper=True)
     for at in range(96):
         nearest = (work[at] / steps[at]).round().clamp(-8, 7)
         assert nearest.tolist() == levels[95 - at].tolist()
@@ -46,7 +47,7 @@ def test_each_effort_lowers_the_error_on_inputs_that_it_never_saw(count):
     errors = [
         output_error(round_matrix(weights, seen, effort, positive), weights, unseen)
         for effort, positive in [
-            (EFFORTS["default"]._replace(most_inputs=128), False),
+            (EFFORTS["default"]._replace(rank=8), False),
             (EFFORTS["default"], False),
             (EFFORTS["best"], False),
             (EFFORTS["best"], True),
@@ -59,7 +60,7 @@ def test_drift_of_earlier_layers_is_partly_undone():
     torch.manual_seed(0)
     weights, exact = torch.randn(64, 64), torch.randn(2000, 64)
     inputs, effort = 0.7 * exact, EFFORTS["best"]
-    plain, corrected = (round_matrix(weights, inputs, effort, False, drift) for drift in (None, (exact - inputs, None)))
+    plain, corrected = (round_matrix(weights, inputs, effort, False, drift) for drift in ([], [exact - inputs]))
     assert output_error(corrected, weights, inputs, exact) < 0.5 * output_error(plain, weights, inputs, exact)
 
 
@@ -71,10 +72,12 @@ def test_useless_inputs_still_give_usable_weights(inputs):
     assert output_error(rounded, weights, torch.randn(50, 64)) < 0.02
 
 
-def test_the_kernels_multiply_by_the_rounded_weights():
+@pytest.mark.parametrize(("bits", "most_error"), [(4, 0.02), (8, 1e-4)])
+def test_the_kernels_multiply_by_the_rounded_weights(bits, most_error):
     torch.manual_seed(0)
-    inputs = torch.randn(150, 200)
-    rounded, product = round_matrix(torch.randn(70, 200), inputs, EFFORTS["default"], False), torch.empty(150, 70)
+    weights, inputs, product = torch.randn(70, 200), torch.randn(150, 200), torch.empty(150, 70)
+    rounded = round_matrix(weights, inputs, EFFORTS["default"], False) if bits == 4 else round_to_int8(weights, inputs)
+    assert output_error(rounded, weights, inputs) < most_error
     multiply_on_kernels(inputs, rounded, product)
     expected = inputs @ rounded.weights(slice(None)).T
     assert (product - expected).norm() < 0.01 * expected.norm()
