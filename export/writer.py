@@ -10,7 +10,6 @@ from typing import Any
 
 from torch import Tensor
 
-from foretree import kernels
 from foretree.export.checkpoint.drafts import Draft
 from foretree.export.checkpoint.source import SourceModel
 from foretree.export.checkpoint.text import read_text_settings
@@ -24,7 +23,7 @@ from foretree.export.options import ExportOptions
 from foretree.export.progress import bar
 from foretree.export.quantize.calibrate import built_in_text, calibrate
 from foretree.export.quantize.sequential import round_model
-from foretree.export.tuning.own_text import TEXT_TOKENS, write_own_texts
+from foretree.export.tuning.own_text import TEXT_TOKENS, can_write, write_own_texts
 from foretree.graphs.choosing import top_graph, verify_graph
 from foretree.graphs.decoding import commit_graph, draft_graph, target_graph
 from foretree.graphs.heads import head_graphs
@@ -48,7 +47,6 @@ from foretree.version import __version__
 
 FP16_ROOM = 55000  # a little under fp16's largest number, since other texts reach a little further
 VOCABULARY_MAP = "bridge.npz"
-LEAST_WRITER = 10**7  # parameters: a smaller model is a toy, whose text would teach nothing
 
 Graphs = dict[str, dict[str, Graph]]  # by lowering, and by name
 
@@ -137,7 +135,7 @@ class _GraphWriter:
         weights = WeightSource(source.parameters, self._calibrate(role, source), lambda _: None)
         with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
             if effort := options.effort:
-                if source is self._target and _can_write(source):
+                if source is self._target and can_write(source.spec["parameters"], source.sizes.context):
                     self._own_texts = self._let_write(Path(scratch, "rough"), traces, weights, effort.tokens)
                 with self._weights_bar(f"rounding {role}", source) as advance:
                     positive = any(options.precisions.values())
@@ -145,8 +143,8 @@ class _GraphWriter:
                 weights = dataclasses.replace(weights, rounded=rounded)
             for lowering, graphs in self.graphs.items():
                 with self._weights_bar(f"{lowering} {role}", source) as advance:
-                    file = WeightFile(self._folder / lowering / f"{role}.weights")
-                    graphs |= _lower(traces, dataclasses.replace(weights, advance=advance), file, source, options)
+                    shown_weights = dataclasses.replace(weights, advance=advance)
+                    graphs |= _lower(self._folder, lowering, role, traces, shown_weights, source, options)
 
     def _calibrate(self, role: str, source: SourceModel) -> dict[str, Tensor]:
         """For the matrices that go to their nearest levels, and for the range of fp16."""
@@ -168,7 +166,7 @@ class _GraphWriter:
         options, target = ExportOptions.parse("int4", "cpu", None), self._target
         with self._weights_bar("rough target", target) as advance:
             rough = dataclasses.replace(weights, advance=advance, rough=True)
-            graphs = _lower(traces, rough, WeightFile(folder / "cpu" / "target.weights"), target, options)
+            graphs = _lower(folder, "cpu", "target", traces, rough, target, options)
             _finish(folder, target, None, self._text, options, {"cpu": graphs})
         with bar("writing text", tokens, self._progress) as shown:
             return write_own_texts(folder, tokens, shown.update)
@@ -190,19 +188,19 @@ class _GraphWriter:
             shown.update(total - shown.n)  # an untied embedding has no inputs to measure
 
 
-def _can_write(source: SourceModel) -> bool:
-    is_real = source.spec["parameters"] >= LEAST_WRITER and source.sizes.context >= TEXT_TOKENS
-    return is_real and bool(kernels.instruction_sets())
-
-
 def _lower(
-    traces: dict[str, Trace], weights: WeightSource, file: WeightFile, source: SourceModel, options: ExportOptions
+    bundle: Path,
+    lowering: str,
+    role: str,
+    traces: dict[str, Trace],
+    weights: WeightSource,
+    source: SourceModel,
+    options: ExportOptions,
 ) -> dict[str, Graph]:
-    """Into the folder of `file`, which bears the lowering's name."""
-    file.path.parent.mkdir(parents=True, exist_ok=True)
-    if precision := options.precisions[file.path.parent.name]:
+    (bundle / lowering).mkdir(parents=True, exist_ok=True)
+    file, context = WeightFile(bundle / lowering / f"{role}.weights"), source.sizes.context
+    if precision := options.precisions[lowering]:
         models = lower_to_portable(traces, weights, file, options.quant, precision)
     else:
         models = lower_to_cpu(traces, weights, file, options.quant, options.kv_cache)
-    bundle, context = file.path.parents[1], source.sizes.context
     return {name: save_graph(bundle, name, model, file, bool(precision), context) for name, model in models.items()}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from foretree.runtime.bundle.bundle import Bundle
 from foretree.runtime.bundle.manifest import TOKENIZER, Manifest
-from foretree.runtime.cache.kv_cache import KvCache, Row
+from foretree.runtime.cache.kv_cache import KvCache
 from foretree.runtime.cache.prefixes import Prefixes
 from foretree.runtime.drafters.neural.draft_model import ModelDrafter
 from foretree.runtime.drafters.neural.kinds import open_neural_drafter
@@ -88,9 +88,9 @@ def _wire(engine: Engine, context: int, sequences: int) -> Internals:
     runners = {"target": target}
     if isinstance(neural, ModelDrafter):  # a head's cache is soon rebuilt from the target's hidden states
         runners["draft"] = neural.runner.model
-    for runner in [] if engine.portable else runners.values():  # stock operators take as long for a prompt
-        for _ in range(2):  # the latency model leaves out the first
-            runner.run([Row(cache := runner.kv_cache.sequences[0], runner.kv_cache.begin(cache, [0])[0], True)])
+    if not engine.portable:  # stock operators take as long for one row as for a prompt
+        for runner in runners.values():
+            runner.time_one_row()
     prefixes = Prefixes(engine, runners, neural.vocabulary.to_draft if neural else list)
     tokenizer = Tokenizer((engine.bundle.folder / TOKENIZER).read_text("utf-8"), manifest.text, vocabulary)
     registry = DrafterRegistry(manifest, neural)

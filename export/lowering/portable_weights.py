@@ -65,17 +65,18 @@ class PortableWeights:
         return self._quantized[names[0]]
 
     def _quantize(self, names: list[str], bits: int) -> QuantizedMatrix:
-        matrix = self._stacked(names)
-        count = matrix.shape[1]
+        shapes = [self.source.parameters.shapes[name] for name in names]
+        outputs, count = sum(shape[0] for shape in shapes), shapes[0][1]
         # The block sizes, and the one form of int8, that every TensorRT takes.
         group = 0 if bits == 8 else 128 if count % 128 == 0 else 64
         rounded = self.source.rounded and self.source.rounded.get(names[0])
         if rounded and rounded.group == group:
             unit = _power_of_two(rounded.factors)
             factors, parts = rounded.factors / unit, [(rounded.levels, rounded.scales.float() * DAMPING[group] / unit)]
+            self.source.advance(outputs * count)
         else:
-            factors, parts = self._round_to_nearest(names[0], matrix, group, bits)
-        padding = (0, -len(matrix) % 8)
+            factors, parts = self._round_to_nearest(names[0], self._stacked(names), group, bits)
+        padding = (0, -outputs % 8)
         levels, scales = (functional.pad(torch.cat(own).T, padding) for own in zip(*parts, strict=True))
         scales = scales.where(scales > 0, 1)  # their levels are 0
         if group:

@@ -2,7 +2,7 @@
 
 With inputs X and a matrix's error E, the outputs' squared error is |X E|^2. A few thousand tokens show only the strong
 directions of X, so X'X is taken as a multiple of I + U U', where U has few columns. The errors that are already made
-then matter only through U'E, which is small. Here a matrix is [inputs, outputs], so that a step reads contiguous memory.
+then matter only through U'E, which is small. A matrix is [inputs, outputs], so that a step reads contiguous memory.
 """
 
 from collections.abc import Sequence

@@ -2,6 +2,7 @@
 
 The cost is the KL divergence from the exact model, to second order. For errors that are independent, that is their
 variance times the Fisher information, which is the squared gradient of the log-probability of sampled tokens.
+A matrix's errors are taken as new for each token. That is too hopeful where inputs are much alike, as after attention.
 """
 
 from collections import defaultdict

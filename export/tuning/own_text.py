@@ -7,12 +7,19 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from foretree import kernels
 from foretree.export.tuning.prompts import UNFILTERED, everyday_prompts
 from foretree.runtime.model import MAX_SEQUENCES, Model, internals_of, load
 
 # A text's tokens are much alike, so many short texts teach more than a few long ones.
 TEXT_TOKENS, FREE_TOKENS = 128, 64  # with a question, and from a random first token
 TEMPERATURE = 0.9
+LEAST_WRITER = 10**7  # parameters: a smaller model is a toy, whose text would teach nothing
+
+
+def can_write(parameters: int, context: int) -> bool:
+    """Stock operators would take too long."""
+    return parameters >= LEAST_WRITER and context >= TEXT_TOKENS and bool(kernels.instruction_sets())
 
 
 def write_own_texts(bundle: Path, tokens: int, advance: Callable[[int], object]) -> list[list[int]]:

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from foretree import kernels
+from foretree.export.tuning.own_text import can_write
 from foretree.export.tuning.prompts import UNFILTERED, everyday_prompts
 from foretree.runtime.bundle.manifest import Manifest
 from foretree.runtime.drafters.registry import TABLES
@@ -15,16 +15,17 @@ from foretree.runtime.model import MAX_SEQUENCES, internals_of, load
 MOST_TOKENS = 16384
 MOST_PRODUCTS = 3e13  # parameters times tokens: about a minute and a half on two cores
 TOKENS_PER_PROMPT = 96
-LEAST_CONTEXT = 128
 SMALL_DRAFT_RATIO = 6  # times fewer parameters than the target
 
 
 def default_tokens(manifest: Manifest) -> int:
     """0 for a toy model, beside a draft that should make the tables idle, or where only stock operators could write."""
     parameters = manifest.target.parameters
-    if "cpu" not in manifest.backends or parameters < 10**7 or manifest.target.context < LEAST_CONTEXT:
-        return 0
-    if _has_promising_draft(manifest) or not kernels.instruction_sets():
+    if (
+        "cpu" not in manifest.backends
+        or not can_write(parameters, manifest.target.context)
+        or _has_promising_draft(manifest)
+    ):
         return 0
     return int(min(MOST_TOKENS, MOST_PRODUCTS / parameters / (4 if manifest.quant == "none" else 1)))
 

@@ -67,6 +67,12 @@ class ModelRunner:
             self.run([Row(cache, slot, start + slot >= len(tokens) - picks) for slot in slots])
             self.kv_cache.commit({cache: slots})
 
+    def time_one_row(self) -> None:
+        """So that the latency model knows a plain pass before the first request. Nothing is committed."""
+        cache = self.kv_cache.sequences[0]
+        for _ in range(2):  # it leaves out the first
+            self.run([Row(cache, self.kv_cache.begin(cache, [0])[0], True)])
+
     def require_finite(self, pick: int, token: int) -> None:
         """Of the logits that `token` was chosen from. An argmax over NaN would quietly give token 0."""
         if not self.buffers["logits"].is_finite(pick, token):

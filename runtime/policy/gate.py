@@ -44,18 +44,14 @@ class DrafterGate:
 
     def active(self, sequence: Sequence) -> list[Drafter]:
         """Its drafters that take part in this round: those that the bandit has not suspended."""
-        drafting = self._pool.drafting[sequence]
-        drafters = [] if drafting.stopped else drafting.drafters
-        if sequence.options.tree is not None:
-            has_draft = any(isinstance(drafter, NeuralDrafter) for drafter in drafters)
-            return [drafter for drafter in drafters if not (has_draft and drafter in drafting.standby)]
-        stats = self._pool.stats
+        drafting, stats = self._pool.drafting[sequence], self._pool.stats
+        drafters, is_fixed = [] if drafting.stopped else drafting.drafters, sequence.options.tree is not None
         if drafting.standby and any(
-            isinstance(drafter, NeuralDrafter) and stats[drafter.name].earning > constants.TABLES_EARN
+            isinstance(drafter, NeuralDrafter) and (is_fixed or stats[drafter.name].earning > constants.TABLES_EARN)
             for drafter in drafters
         ):
             drafters = [drafter for drafter in drafters if drafter not in drafting.standby]
-        return [drafter for drafter in drafters if stats[drafter.name].reward_bound >= 0]
+        return [drafter for drafter in drafters if is_fixed or stats[drafter.name].reward_bound >= 0]
 
     def start_request(self) -> None:
         """Another text may go better or worse, so the balance goes half the way back to the allowance."""

@@ -111,13 +111,9 @@ class LatencyModel:
         self._hope[rows] = min(1.0, self._hope[rows] + (1 - HOPE) / FAMILIAR)
         work = 1 - self._output_share * (0 if picks is None else 1 - picks / rows)
         weights, (keys, per_row) = self._weights_seconds(rows, work), self._attention(lengths)
-        waiting = weights / (
-            1 + (self._factors[PER_ROW] * self._paid_rows[rows] * work / self._factors[STREAMING]) ** KNEE
-        )
-        slopes, (knot, further) = (
-            [waiting, weights - waiting, keys, per_row * rows, *[0.0] * len(KNOTS)],
-            self._knots[rows],
-        )
+        waiting = weights / (1 + (self._arithmetic_seconds(rows, work) / self._factors[STREAMING]) ** KNEE)
+        slopes = [waiting, weights - waiting, keys, per_row * rows, *[0.0] * len(KNOTS)]
+        knot, further = self._knots[rows]
         slopes[knot : knot + 2] = weights * (1 - further), weights * further
         total = weights + keys + per_row * rows
         self._update([slope / total for slope in slopes], math.log(max(seconds, 1e-9) / total))
@@ -145,9 +141,12 @@ class LatencyModel:
 
     def _weights_seconds(self, rows: int, work: float = 1.0) -> float:
         (knot, further), logs = self._knots[rows], self._logs
-        arithmetic = self._factors[PER_ROW] * self._paid_rows[rows] * work
+        arithmetic = self._arithmetic_seconds(rows, work)
         bend = math.exp(logs[knot] + further * (logs[knot + 1] - logs[knot]))
         return bend * math.pow(self._factors[STREAMING] ** KNEE + arithmetic**KNEE, 1 / KNEE)
+
+    def _arithmetic_seconds(self, rows: int, work: float) -> float:
+        return self._factors[PER_ROW] * self._paid_rows[rows] * work
 
     def _attention(self, lengths: Sequence[int]) -> tuple[float, float]:
         """Seconds for reading the cache, and for each row's products with it."""

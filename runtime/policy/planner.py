@@ -50,9 +50,8 @@ class Planner:
         self.pool.reset()
         self._gate = DrafterGate(self.pool, self._latency)
         self._plain_seconds = self._spent_seconds = 0.0  # what recent rounds' tokens would have taken, and did take
-        self._plain_host_seconds = (
-            0.0  # of verifying, committing and emitting: the least of late, which plain decoding pays too
-        )
+        # The least that verifying, committing and emitting have taken of late. Plain decoding pays that too.
+        self._plain_host_seconds = 0.0
 
     def start(self, sequence: Sequence, drafters: list[Drafter], standby: Collection[Drafter] = ()) -> None:
         if sequence not in self.pool.drafting:

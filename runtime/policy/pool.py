@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from foretree.kernels import Logits
 from foretree.runtime.bundle.constants import MAX_TREE
 from foretree.runtime.drafters.base import Drafter, Guesses
 from foretree.runtime.interrupts import is_interrupt
@@ -23,7 +24,6 @@ from foretree.runtime.policy.constants import LEAST_CHANCE, MAX_GUESSES
 from foretree.runtime.policy.stats import DrafterStats
 from foretree.runtime.request.sequence import Sequence
 from foretree.runtime.sampling.noise import Noise
-from foretree.runtime.sampling.sampler import Logits
 from foretree.runtime.tree import Node
 
 T = TypeVar("T")

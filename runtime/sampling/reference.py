@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-Logits = NDArray[np.float32]
+from foretree.kernels import Logits
 
 
 def allowed_tokens(logits: Logits, temperature: float, top_k: int, top_p: float, min_p: float) -> NDArray[np.int64]:

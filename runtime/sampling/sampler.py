@@ -13,14 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foretree import kernels
+from foretree.kernels import Logits
 from foretree.runtime.errors import GrammarError
 from foretree.runtime.request.options import Options
 from foretree.runtime.sampling import reference
 
 if TYPE_CHECKING:  # llguidance is loaded on first use
     from foretree.runtime.sampling.grammar import Grammar
-
-Logits = NDArray[np.float32]
 
 
 class Sampler:

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
+from foretree.kernels import Logits
 from foretree.runtime.engines.base import Engine
 from foretree.runtime.errors import GrammarError
 from foretree.runtime.execution.buckets import BucketedGraph
 from foretree.runtime.execution.runner import ModelRunner
 from foretree.runtime.sampling.noise import Noise
 from foretree.runtime.sampling.rules.sampled_round import SampledRound
-from foretree.runtime.sampling.sampler import Logits, top_logprobs
+from foretree.runtime.sampling.sampler import top_logprobs
 from foretree.runtime.tree import Node
 
 Rows = Mapping[Node, int]  # of the target's logits

@@ -85,12 +85,12 @@ def test_the_kernels_multiply_by_the_rounded_weights(bits, most_error):
 
 @pytest.mark.slow
 def test_more_effort_brings_every_back_end_closer_to_transformers(tmp_path, checkpoint, reference, monkeypatch):
-    monkeypatch.setattr("foretree.export.writer.LEAST_WRITER", 0)
+    monkeypatch.setattr("foretree.export.tuning.own_text.LEAST_WRITER", 0)
     torch.manual_seed(0)
     tokens = reference.generate(torch.tensor([[5]]), do_sample=True, top_k=0, min_new_tokens=127, max_new_tokens=127)
     expected, errors = reference(tokens).logits[0].numpy(), {"cpu": [], "onnx": []}
     for effort in EFFORTS:
-        settings = {"backend": "cpu,onnx", "precision": "fp32", "effort": effort, "progress": False}
+        settings = {"backend": "cpu,onnx", "precision": "fp32", "effort": effort, "warm": 0, "progress": False}
         bundle = export(checkpoint, tmp_path / effort, **settings)
         assert {path.name for path in bundle.iterdir()} == {"cpu", "portable", "manifest.json", "tokenizer.json"}
         for backend, own in errors.items():

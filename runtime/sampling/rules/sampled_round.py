@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from foretree.kernels import Logits
 from foretree.runtime.sampling.rules.draws import Distribution, Draw, Path, draw_tree
 from foretree.runtime.sampling.rules.verification import RULES
-from foretree.runtime.sampling.sampler import Logits
 from foretree.runtime.tree import Node
 
 
