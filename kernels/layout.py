@@ -48,7 +48,7 @@ def column_order(sizes: list[int], gated: bool) -> NDArray[np.int64]:
 def pack_values(values: NDArray[Any], bits: int) -> NDArray[Any]:
     """Pack [columns, inputs] of floats (32 bits), or of signed levels (8 or 4)."""
     # Four bytes move as one word, which NumPy does many times as fast.
-    words = np.ascontiguousarray(values, np.float32 if bits == 32 else np.int8).view(np.uint32)
+    words: NDArray[Any] = np.ascontiguousarray(values, np.float32 if bits == 32 else np.int8).view(np.uint32)
     if bits == 4:
         words = (words[:, ::2] & 0x0F0F0F0F | words[:, 1::2] << 4 & 0xF0F0F0F0) ^ 0x88888888  # each level plus 8
     packed = np.ascontiguousarray(words.reshape(len(values) // PANEL, PANEL, -1).swapaxes(1, 2))

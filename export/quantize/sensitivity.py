@@ -69,7 +69,7 @@ class _Differentiating(StreamedWeights):
             pairs = zip(gradient.split(CHUNK, 1), self.stacked(parts).split(CHUNK), strict=True)
             return sum((own @ rows.float() for own, rows in pairs), torch.zeros(()))
 
-        product: Tensor = _Product.apply(x.requires_grad_(), weights, backward)
+        product: Tensor = _Product.apply(x.requires_grad_(), weights, backward)  # type: ignore[no-untyped-call]
         return product
 
 

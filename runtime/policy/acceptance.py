@@ -31,9 +31,12 @@ class _Case(NamedTuple):
 
 
 class _Regression:
-    def __init__(self, trusts: list[float], noise_is_seen: bool) -> None:
+    def __init__(self, trusts: list[float], noise_is_seen: bool, is_filtered: bool) -> None:
         self.weights = [-SUPPORT - constants.CROWDING * (len(trusts) - 1)]
         self.weights.append(constants.SEEN_NOISE_WEIGHT if noise_is_seen else constants.UNSEEN_NOISE_WEIGHT)
+        if noise_is_seen and is_filtered:  # a guess that owes its lead to the noise is likely to be filtered out
+            self.weights[NOISE] = constants.FILTERED_NOISE_WEIGHT
+            self.weights[BIAS] -= constants.FILTERED_NOISE_WEIGHT * constants.WINNING_NOISE
         for trust in trusts:
             self.weights += [math.sqrt(trust / sum(trusts)), SUPPORT]
         for_drafters = [constants.SLOPE_PRECISION, constants.SUPPORT_PRECISION] * len(trusts)
@@ -106,15 +109,18 @@ class AcceptanceModel:
 
     def _noise_after(self, node: Node, names: list[str]) -> np.ndarray | None:
         """None where it could only upset the order of guesses that already hold it."""
-        if not node.sequence.options.temperature or all(self.priors[name].sees_noise for name in names):
+        if not (options := node.sequence.options).temperature:
+            return None
+        if not options.filters_tokens and all(self.priors[name].sees_noise for name in names):
             return None
         return self._noise.at(node.sequence, node.position + 1)
 
     def _regression(self, node: Node, names: list[str]) -> _Regression:
-        key = (node.sequence.options.temperature > 0, *names)
+        is_filtered = node.sequence.options.filters_tokens
+        key = (node.sequence.options.temperature > 0, is_filtered, *names)
         if (regression := self._regressions.get(key)) is None:
             own = [self.priors[name] for name in names]
-            regression = _Regression([each.trust for each in own], any(each.sees_noise for each in own))
+            regression = _Regression([each.trust for each in own], any(each.sees_noise for each in own), is_filtered)
             if len(self._regressions) >= constants.MAX_REGRESSIONS:
                 del self._regressions[next(iter(self._regressions))]
             self._regressions[key] = regression

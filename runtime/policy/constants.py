@@ -61,6 +61,7 @@ WINDFALL = 1.5  # tokens: gains come rarely and whole, so one may just not have 
 SUPPORT = 1.2  # starting log-odds for being proposed by a drafter
 CROWDING = 0.3  # starting log-odds against a guess, for each further drafter that spoke
 SEEN_NOISE_WEIGHT, UNSEEN_NOISE_WEIGHT = 0.1, 0.6  # at the start
+FILTERED_NOISE_WEIGHT, WINNING_NOISE = -0.4, 1.4  # the same under top_k and the like; the usual noise of a chosen token
 BIAS_PRECISION, SLOPE_PRECISION, SUPPORT_PRECISION = 1.0, 20.0, 1.5  # of the prior on the weights
 EVIDENCE_MEMORY = 0.997
 CASES_PER_WAITING, MOST_WAITING = 8, 15  # cases that are learned in one step

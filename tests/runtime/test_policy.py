@@ -1,5 +1,7 @@
 """The policy's decisions, under costs that the test sets. Nothing here reads a clock."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -186,6 +188,17 @@ def test_the_acceptance_model_finds_how_often_an_overconfident_drafter_is_right(
     for log_odds, chance in truth.items():
         acceptance.rate_children(node := node_with(log_odds))
         assert node.children[1].chance == pytest.approx(chance, abs=0.07)
+
+
+@pytest.mark.parametrize(("filters", "first"), [({}, 1), ({"top_p": 0.8}, 2), ({"top_k": 5}, 2), ({"min_p": 0.1}, 2)])
+def test_under_filters_a_guess_that_leads_only_by_its_noise_goes_second(model, filters, first):
+    acceptance = AcceptanceModel(SimpleNamespace(at=lambda *_: np.array([0, 6, 0], np.float32)))
+    acceptance.priors["draft"] = DrafterPrior(1.0, True)
+    node = Node.root(internals_of(model).requests.build(PROMPT, {"temperature": 0.7, **filters}).sequence)
+    node.log_odds["draft"] = {1: 2.0, 2: 1.0}
+    guesses = node.child(1), node.child(2)
+    acceptance.rate_children(node)
+    assert max(guesses, key=lambda guess: guess.chance).token == first
 
 
 def test_a_drafter_that_is_always_right_is_trusted_past_95_percent(model, answer, monkeypatch):
