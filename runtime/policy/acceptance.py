@@ -109,14 +109,14 @@ class AcceptanceModel:
 
     def _noise_after(self, node: Node, names: list[str]) -> np.ndarray | None:
         """None where it could only upset the order of guesses that already hold it."""
-        if not (options := node.sequence.options).temperature:
+        if not node.sequence.options.temperature:
             return None
-        if not options.filters_tokens and all(self.priors[name].sees_noise for name in names):
+        if not _weighs_filters(node) and all(self.priors[name].sees_noise for name in names):
             return None
         return self._noise.at(node.sequence, node.position + 1)
 
     def _regression(self, node: Node, names: list[str]) -> _Regression:
-        is_filtered = node.sequence.options.filters_tokens
+        is_filtered = _weighs_filters(node)
         key = (node.sequence.options.temperature > 0, is_filtered, *names)
         if (regression := self._regressions.get(key)) is None:
             own = [self.priors[name] for name in names]
@@ -125,3 +125,8 @@ class AcceptanceModel:
                 del self._regressions[next(iter(self._regressions))]
             self._regressions[key] = regression
         return regression
+
+
+def _weighs_filters(node: Node) -> bool:
+    """A fixed tree keeps the draft's own order, so that its count of rounds is the same in every release."""
+    return node.sequence.options.filters_tokens and node.sequence.options.tree is None
