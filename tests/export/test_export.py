@@ -126,6 +126,26 @@ def test_an_export_that_is_killed(tmp_path, checkpoint, ending):
         assert [path.name for path in tmp_path.iterdir()] == ["bundle"]
 
 
+CTRL_C_INSIDE_TORCH = """
+import functools, signal, sys, torch
+from foretree.cli import main
+
+# safetensors reads through this, from torch's C++, which replaces any error with its own.
+read = torch.UntypedStorage.__getitem__
+scope = {"__name__": "torch.storage", "read": read, "send": functools.partial(signal.raise_signal, signal.SIGINT)}
+torch.UntypedStorage.__getitem__ = eval("lambda self, at: (at == 0 and send(), read(self, at))[1]", scope)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+@pytest.mark.slow
+def test_an_export_that_is_interrupted_inside_torch(tmp_path, checkpoint):
+    command = [sys.executable, "-c", CTRL_C_INSIDE_TORCH, "export", checkpoint, "-o", "bundle", "--quiet"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stderr, list(tmp_path.iterdir())) == (130, "foretree: interrupted\n", [])
+
+
 def test_files_as_people_save_them_and_replacing_a_bundle(own_checkpoint, own_bundle, bundle, draft_checkpoint, capsys):
     for path in [*own_checkpoint.glob("*.json"), own_checkpoint / "chat_template.jinja"]:
         path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))

@@ -4,12 +4,12 @@ import argparse
 import io
 import logging
 import os
-import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
 from foretree.cli import bench, chat, export, generate, inspect, serve, train
+from foretree.cli.signals import interrupt_on_signals
 from foretree.runtime.errors import ForetreeError
 from foretree.version import __version__
 
@@ -47,9 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logger.addHandler(handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
-    for number in [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]:
-        if signal.getsignal(number) == signal.SIG_DFL:  # nohup has asked for it to be ignored
-            signal.signal(number, signal.default_int_handler)  # so that a half-written bundle is removed
+    interrupt_on_signals()
     try:
         COMMANDS[args.command].run(args)
     except KeyboardInterrupt:
