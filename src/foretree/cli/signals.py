@@ -23,7 +23,7 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
 
 
 def _interrupt_our_call(frame: FrameType, event: str, argument: object) -> None:
-    if _package_of(frame) == "foretree" and frame.f_globals is not globals():
+    if _package_of(frame) == "foretree" and frame.f_globals is not globals():  # a second signal calls this module
         raise KeyboardInterrupt  # which also ends the tracing
 
 
