@@ -31,6 +31,7 @@ from foretree.graphs.signature import Signature
 from foretree.runtime.bundle.constants import BUCKETS, MAX_PICKS
 from foretree.runtime.bundle.manifest import (
     CHECKSUM,
+    DRAFT_FEATURES,
     FORMAT,
     INT8_CACHE,
     MANIFEST,
@@ -85,6 +86,7 @@ def _finish(
 ) -> Manifest:
     (folder / TOKENIZER).write_text(target.tokenizer.to_str(), "utf-8")
     requires = [NAMED_TEMPLATES] * bool(text.named_templates) + [INT8_CACHE] * (options.kv_cache == "int8")
+    requires += [draft.spec.kind] if draft and draft.spec.kind in DRAFT_FEATURES else []
     revisions = {"target": target.checkpoint.revision, "draft": draft and draft.revision}
     return write_manifest(
         folder,

@@ -64,7 +64,7 @@ void* scratch(Scratch use, size_t bytes) {
   struct alignas(64) Line {
     char bytes[64];
   };
-  thread_local std::vector<Line> memory[2];
+  thread_local std::vector<Line> memory[3];
   std::vector<Line>& lines = memory[int(use)];
   if (lines.size() * sizeof(Line) < bytes) lines = std::vector<Line>(bytes / sizeof(Line) * 3 / 2 + 1);
   return lines.data();

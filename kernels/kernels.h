@@ -95,6 +95,13 @@ struct Attention {
   const uint8_t* mask;                           // for each row: which of the next `span` slots it sees
   int span;
   float* output;
+  // A row of qkv holds its queries, of which there may be none; its keys and values, unless it reads another layer's;
+  // and `unread` further numbers.
+  bool shares_cache;
+  int unread;
+  bool norms_all_heads;       // together, in which case head_gains has a row for each query head and each key head
+  bool norms_values;          // with no gain
+  const float* query_scales;  // null, or a factor for each position
 };
 
 struct Commit {
@@ -162,7 +169,7 @@ const Kernels* supported_kernels(int index);
 const Kernels* chosen_kernels();
 
 // Memory of the calling thread, aligned to a cache line and valid until its next call for the same use.
-enum class Scratch { kShared, kTask };
+enum class Scratch { kShared, kTask, kOperator };
 void* scratch(Scratch use, size_t bytes);
 
 }  // namespace foretree

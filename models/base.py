@@ -45,7 +45,7 @@ class Norm(nn.Module):
         self.weight = placeholder(size)
         self.bias = placeholder(size) if centred or bias else None
         self.kind = "layer" if centred else "rms"
-        self.epsilon, self.offset = epsilon, offset
+        self.size, self.epsilon, self.offset = size, epsilon, offset
 
 
 @dataclass(frozen=True)

@@ -130,46 +130,116 @@ def attention(
     window: int = 0,
     cap: float = 0.0,
     norms: tuple[Norm, Norm] | None = None,
+    norms_values: bool = False,
+    query_scales: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Normalise queries and keys, rotate them by `rope` [positions, 2, pairs], store keys and values, and attend.
 
     A row sees what the mask allows; with a `window`, only that many of the latest. `cap` is a soft cap on scores.
+    A norm spans one head, or all if it has gains for all. `query_scales` are by position. `qkv` may have more columns.
     """
     heads, kv_heads, size = sizes.heads, sizes.kv_heads, sizes.head_dim
     if torch.onnx.is_in_onnx_export():
-        placement = [rows.positions, rows.slots, rows.sequences, rows.lengths, rows.mask, rows.live]
+        inputs = _cache_inputs(qkv, cache, rope, rows, *norms or (None, None))
+        flags = {"norms_values": norms_values, "norms_all_heads": norms and norms[0].size != size}
         output, cache = node(
             "Attention",
-            [qkv, cache, rope, *placement, *(norm.weight for norm in norms or [])],
+            [*inputs, query_scales],
             [(torch.float32, (qkv.shape[0], heads * size)), (cache.dtype, cache.shape)],
             heads=heads,
-            head_size=size,
             scale=scale,
             window=window,
             cap=cap,
-            epsilon=norms[0].epsilon if norms else 0.0,
-            offset=norms[0].offset if norms else 0.0,
+            **_head_attributes(size, norms and norms[0]),
+            **{name: 1 for name, holds in flags.items() if holds},
         )
         return output, cache
-    queries, keys, values = qkv.unflatten(1, (-1, size)).split([heads, kv_heads, kv_heads], dim=1)
-    if norms:
-        queries, keys = _normalised(queries, norms[0]), _normalised(keys, norms[1])
-    if rope is not None:
-        queries, keys = _rotated(queries, rope[rows.positions]), _rotated(keys, rope[rows.positions])
-    cache[0, rows.sequences, :, rows.slots] = keys.to(cache.dtype)
-    cache[1, rows.sequences, :, rows.slots] = values.to(cache.dtype)
-    output = torch.empty_like(queries)
+    queries, keys, values = qkv[:, : (heads + 2 * kv_heads) * size].split([heads * size, *[kv_heads * size] * 2], dim=1)
+    if norms and norms_values:
+        values = functional.rms_norm(values.unflatten(1, (-1, size)), [size], None, norms[0].epsilon).flatten(1)
+    cache = store_keys(torch.cat([keys, values], dim=1), cache, rope, rows, sizes, norms and norms[1])
+    queries = _heads(queries, size, norms and norms[0], rope, rows.positions)
+    queries = queries if query_scales is None else queries * query_scales[rows.positions, None, None]
+    return _attend(queries, cache, rows, scale, window, cap), cache
+
+
+def store_keys(
+    kv: Tensor, cache: Tensor, rope: Tensor | None, rows: Rows, sizes: Dimensions, norm: Norm | None = None
+) -> Tensor:
+    """The half of `attention` that writes the cache, for rows that have only keys and values."""
+    if torch.onnx.is_in_onnx_export():
+        inputs = _cache_inputs(kv, cache, rope, rows, None, norm)
+        return node("StoreKeys", inputs, [(cache.dtype, cache.shape)], **_head_attributes(sizes.head_dim, norm))[0]
+    keys, values = kv.chunk(2, dim=1)
+    cache[0, rows.sequences, :, rows.slots] = _heads(keys, sizes.head_dim, norm, rope, rows.positions).to(cache.dtype)
+    cache[1, rows.sequences, :, rows.slots] = values.unflatten(1, (-1, sizes.head_dim)).to(cache.dtype)
+    return cache
+
+
+def shared_attention(
+    queries: Tensor,
+    cache: Tensor,
+    rope: Tensor | None,
+    rows: Rows,
+    sizes: Dimensions,
+    *,
+    scale: float,
+    window: int = 0,
+    norm: Norm | None = None,
+    narrowed: bool = False,
+) -> Tensor:
+    """The half that reads it, for another layer's keys and values. If `narrowed`, the queries are the picked rows'."""
+    if torch.onnx.is_in_onnx_export():
+        inputs = _cache_inputs(
+            queries, cache, rope, rows._replace(live=rows.live_picks) if narrowed else rows, norm, None
+        )
+        return node(
+            "SharedAttention",
+            [*inputs, None, rows.picks if narrowed else None],
+            [(torch.float32, queries.shape)],
+            heads=sizes.heads,
+            scale=scale,
+            window=window,
+            cap=0.0,
+            **_head_attributes(sizes.head_dim, norm),
+        )[0]
+    if narrowed:
+        rows = rows._replace(**{name: getattr(rows, name)[rows.picks] for name in ("positions", "sequences", "mask")})
+    return _attend(_heads(queries, sizes.head_dim, norm, rope, rows.positions), cache, rows, scale, window, 0.0)
+
+
+def _cache_inputs(
+    x: Tensor, cache: Tensor, rope: Tensor | None, rows: Rows, query_norm: Norm | None, key_norm: Norm | None
+) -> list[Tensor | None]:
+    gains = [norm.weight if norm else None for norm in (query_norm, key_norm)]
+    return [x, cache, rope, rows.positions, rows.slots, rows.sequences, rows.lengths, rows.mask, rows.live, *gains]
+
+
+def _head_attributes(size: int, norm: Norm | None) -> dict[str, float | str]:
+    return {"head_size": size, "epsilon": norm.epsilon if norm else 0.0, "offset": norm.offset if norm else 0.0}
+
+
+def _heads(x: Tensor, size: int, norm: Norm | None, rope: Tensor | None, positions: Tensor) -> Tensor:
+    """[rows, heads, size], normalised and rotated."""
+    if norm:
+        x = _normalised(x.unflatten(1, (-1, norm.size)), norm).flatten(1)
+    x = x.unflatten(1, (-1, size))
+    return x if rope is None else _rotated(x, rope[positions])
+
+
+def _attend(queries: Tensor, cache: Tensor, rows: Rows, scale: float, window: int, cap: float) -> Tensor:
+    output, group = torch.empty_like(queries), queries.shape[1] // cache.shape[2]
     for sequence in rows.sequences.unique():
         own, length = rows.sequences == sequence, int(rows.lengths[sequence])
         mask = functional.pad(rows.mask[own], (length, 0), value=True)
         if window:
             mask &= mask.flip(1).cumsum(1).flip(1) <= window
-        keys, values = cache[:, sequence, :, : mask.shape[1]].float().repeat_interleave(heads // kv_heads, dim=1)
+        keys, values = cache[:, sequence, :, : mask.shape[1]].float().repeat_interleave(group, dim=1)
         scores = queries[own].transpose(0, 1) @ keys.transpose(1, 2) * scale
         if cap:
             scores = cap * torch.tanh(scores / cap)
         output[own] = (scores.masked_fill_(~mask, -torch.inf).softmax(2) @ values).transpose(0, 1)
-    return output.flatten(1), cache
+    return output.flatten(1)
 
 
 def _rotated(heads: Tensor, angles: Tensor) -> Tensor:

@@ -60,6 +60,8 @@ class _Lowering:
         inputs, attributes = list(node.input), attributes_of(node)
         if rule := getattr(self, f"_{node.op_type.lower()}", None):
             inputs, attributes = rule(f"{graph}.{node.name}", *inputs, **attributes)
+        while not inputs[-1]:  # earlier releases know fewer
+            inputs.pop()
         return helper.make_node(node.op_type, inputs, node.output, node.name, domain=layout.DOMAIN, **attributes)
 
     def _linear(
@@ -106,8 +108,15 @@ class _Lowering:
         return [x, residual, live, picks, gain, shift], {"norm": layout.NORMS.index(norm), **same}
 
     def _attention(self, name: str, *inputs: str, offset: float, **same: float) -> Lowered:
-        gains = [self._source.norm_gain(weight, offset) for weight in inputs[9:]]
-        return [*inputs[:9], self.weights.add(f"{name}.gains", torch.stack(gains).numpy()) if gains else ""], same
+        norms, later = [weight for weight in inputs[9:11] if weight], inputs[11:]
+        if not norms:
+            return [*inputs[:9], "", *later], same
+        # An operator with only queries or only keys leaves the other row unread.
+        gains = torch.cat([self._source.norm_gain(weight, offset) for weight in (norms[0], norms[-1])])
+        stored = self.weights.add(f"{name}.gains", gains.view(-1, int(same["head_size"])).numpy())
+        return [*inputs[:9], stored, *later], same
+
+    _storekeys = _sharedattention = _attention
 
     def _embed(self, name: str, tokens: str, live: str, table: str, scale: float, exact: int) -> Lowered:
         as_output = self._source.input_mean_squares.get  # only a tied table has inputs

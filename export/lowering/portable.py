@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+import torch
 from onnx import TensorProto, helper
 from torch.nn import functional
 
@@ -33,6 +34,7 @@ PLACEMENT: dict[str, tuple[int, list[int | str]]] = {
     "window_mask": (TensorProto.BOOL, ["rows", "capacity"]),
     "order": (TensorProto.INT32, ["rows", "sequences"]),
     "places": (TensorProto.INT32, ["rows"]),
+    "pick_of_row": (TensorProto.INT32, ["rows"]),
     "sources": (TensorProto.INT32, [MAX_PICKS]),
     "starts": (TensorProto.INT64, ["sequences"]),
 }
@@ -218,7 +220,41 @@ class _Lowering:
             self._masks[mask, copies] = ops.Concat(*[own] * copies, axis=2) if copies > 1 else own
         return self._masks[mask, copies]
 
-    def _attention(
+    def _by_head(self, ops: Builder, x: str, first: int, heads: int, size: int, norm: str, **same: float) -> str:
+        """Some heads' columns of x, normalised, as [sequences, heads, rows, size]."""
+        x = ops.Slice(x, [first * size], [(first + heads) * size], [1])
+        if norm:
+            span = self._weights.source.parameters.shapes[norm][0]
+            x = self._rms_norm(ops, ops.Reshape(x, [-1, span]), norm, **same)
+        return ops.Transpose(ops.Gather(ops.Reshape(x, [-1, heads, size]), self._order), perm=[0, 2, 1, 3])
+
+    def _rotated(self, ops: Builder, x: str, rope: str, size: int) -> str:
+        if not rope:
+            return x
+        table = self._trace.buffers[rope]
+        table = functional.pad(table, (0, 0, 0, 0, 0, max(0, MAX_ROWS - len(table))))  # no shorter than any pass
+        angles = [self._weights.floats(f"{rope}.{name}", table[:, at]) for at, name in enumerate(("cos", "sin"))]
+        partial = {"rotary_embedding_dim": 2 * table.shape[2]} if 2 * table.shape[2] < size else {}
+        return ops.RotaryEmbedding(x, *angles, self._positions, **partial)
+
+    def _storekeys(
+        self, ops: Builder, *inputs: str, head_size: int, heads: int = 0, norms_values: int = 0, **norm: float
+    ) -> list[str]:
+        """The keys come after the queries of `heads`."""
+        qkv, cache, rope, *_, key_norm = (*inputs, "", "")[:11]
+        kv_heads = self._shapes[cache][2]
+        keys = self._rotated(
+            ops, self._by_head(ops, qkv, heads, kv_heads, head_size, key_norm, **norm), rope, head_size
+        )
+        values = self._by_head(ops, qkv, heads + kv_heads, kv_heads, head_size, "")
+        if norms_values:
+            ones = self._weights.floats(f"ones.{head_size}", torch.ones(head_size))
+            values = ops.RMSNormalization(values, ones, epsilon=norm["epsilon"])
+        for half, x in zip(HALVES, (keys, values), strict=True):
+            self._scatter(ops, f"{cache}.{half}", x)
+        return []
+
+    def _sharedattention(
         self,
         ops: Builder,
         *inputs: str,
@@ -229,25 +265,16 @@ class _Lowering:
         cap: float,
         **norm: float,
     ) -> list[str]:
-        qkv, cache, rope = inputs[:3]
-        kv_heads = self._shapes[cache][2]
-        every_head = ops.Gather(ops.Reshape(qkv, [-1, heads + 2 * kv_heads, head_size]), self._order)
-        every_head = ops.Transpose(every_head, perm=[0, 2, 1, 3])
-        queries, keys, values = (
-            ops.Slice(every_head, [start], [start + count], [1])
-            for start, count in [(0, heads), (heads, kv_heads), (heads + kv_heads, kv_heads)]
+        x, cache, rope, *_, query_norm, _, query_scales, picks = (*inputs, "", "", "", "")[:13]
+        kv_heads, (name, suffix, _) = self._shapes[cache][2], cache.partition(UPDATED)
+        keys, values = (f"{name}.{half}{suffix}" for half in HALVES)
+        queries = self._by_head(
+            ops, ops.Gather(x, "pick_of_row") if picks else x, 0, heads, head_size, query_norm, **norm
         )
-        if gains := inputs[9:]:
-            queries, keys = self._rms_norm(ops, queries, gains[0], **norm), self._rms_norm(ops, keys, gains[1], **norm)
-        if rope:
-            table = self._trace.buffers[rope]
-            table = functional.pad(table, (0, 0, 0, 0, 0, max(0, MAX_ROWS - len(table))))  # no shorter than any pass
-            angles = [self._weights.floats(f"{rope}.{name}", table[:, at]) for at, name in enumerate(("cos", "sin"))]
-            partial = {"rotary_embedding_dim": 2 * table.shape[2]} if 2 * table.shape[2] < head_size else {}
-            queries, keys = (ops.RotaryEmbedding(x, *angles, self._positions, **partial) for x in (queries, keys))
-        keys, values = (
-            self._scatter(ops, f"{cache}.{half}", x) for half, x in zip(HALVES, (keys, values), strict=True)
-        )
+        queries = self._rotated(ops, queries, rope, head_size)
+        if query_scales:
+            factors = ops.Gather(self._weights.floats(query_scales, self._trace.buffers[query_scales]), self._positions)
+            queries = ops.Mul(queries, ops.Unsqueeze(factors, [1, 3]))
 
         # The queries that share a KV head become rows of it. Otherwise TensorRT copies the cache for each.
         queries = ops.Reshape(queries, [0, kv_heads, -1, head_size])
@@ -258,7 +285,22 @@ class _Lowering:
         else:
             attended = ops.Attention(queries, keys, values, mask, scale=scale)
         attended = ops.Transpose(ops.Reshape(attended, [0, heads, -1, head_size]), perm=[2, 0, 1, 3])
-        return [ops.Gather(ops.Reshape(attended, [-1, heads * head_size]), "places")]
+        places = ops.Gather("places", picks) if picks else "places"
+        return [ops.Gather(ops.Reshape(attended, [-1, heads * head_size]), places)]
+
+    def _attention(
+        self,
+        ops: Builder,
+        qkv: str,
+        cache: str,
+        *rest: str,
+        norms_values: int = 0,
+        norms_all_heads: int = 0,
+        **same: Any,
+    ) -> list[str]:
+        sizes = {name: same[name] for name in ("heads", "head_size", "epsilon", "offset")}
+        self._storekeys(ops, qkv, cache, *rest, norms_values=norms_values, **sizes)
+        return self._sharedattention(ops, qkv, cache + UPDATED, *rest, **same)
 
     def _commit(self, ops: Builder, cache: str, *_moves: str) -> list[str]:
         for half in HALVES:

@@ -10,7 +10,6 @@ from foretree.export.checkpoint.parameters import Parameters
 from foretree.export.checkpoint.source import SourceModel
 from foretree.export.quantize.streaming import CHUNK, StreamedWeights, empty_caches, rows_of
 from foretree.models.base import Projection
-from foretree.models.heads.base import LayerHead, StagedHead
 
 MAX_TOKENS = 1024
 
@@ -28,17 +27,10 @@ def calibrate(source: SourceModel, advance: Callable[[int], object]) -> tuple[di
     """
     model, head, texts = source.model, source.head, [built_in_text(source)]
     rows, run = rows_of(texts), _Measuring(source.parameters, advance)
-    live = rows.live
     with torch.inference_mode(), run:
         tapped = model(rows, empty_caches(source.sizes, texts), None, head.taps if head else ()).states
-        if isinstance(head, LayerHead):
-            following = rows._replace(tokens=rows.tokens.roll(-1))
-            head(model, following, head.read(tapped, live), empty_caches(head.dimensions, texts))
-        elif isinstance(head, StagedHead) and any(True for _ in head.parameters()):
-            state = head.read(tapped, live)
-            for index in range(head.stages):
-                following_state = head.stage(model, index, rows.tokens.roll(-1 - index), state, live)[1]
-                state = following_state if head.recurrent else state
+        if head and any(True for _ in head.parameters()):
+            head.exercise(model, rows, head.read(tapped, rows.live), empty_caches(head.dimensions, texts))
     return run.input_mean_squares, run.peak
 
 

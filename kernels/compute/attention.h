@@ -184,6 +184,11 @@ inline bool should_attend_together(const Attention& op, int threads, const Query
 template <class Element>
 void attend_all(const Attention& op, const Pool& pool) {
   const int heads = op.cache.heads, group = op.heads / heads;
+  const auto store_all = [&] {
+    const bool many = !op.shares_cache && op.rows * heads >= 64;
+    for_each(pool, many, heads, [&](int head) { store_keys_and_values<Element>(op, head); });
+  };
+  if (!op.heads) return store_all();
   auto* views = static_cast<View*>(scratch(Scratch::kShared, op.rows * (sizeof(View) + group * sizeof(QueryTile))));
   auto* tiles = reinterpret_cast<QueryTile*>(views + op.rows);
   int tile_count = 0;
@@ -208,7 +213,7 @@ void attend_all(const Attention& op, const Pool& pool) {
       for (int tile = 0; tile < tile_count; ++tile) attend_alone<Element>(op, views, head, tiles[tile]);
     });
   }
-  for_each(pool, op.rows * heads >= 64, heads, [&](int head) { store_keys_and_values<Element>(op, head); });
+  store_all();
   if (together) return attend_together<Element>(op, pool, views, tiles, tile_count);
   for_each(pool, true, heads * tile_count,
            [&](int task) { attend_alone<Element>(op, views, task / tile_count, tiles[task % tile_count]); });

@@ -18,7 +18,9 @@ struct View {
 
 inline View view_of(const Attention& op, int row) {
   const int length = op.lengths[op.sequences[row]];
-  View view = {0, length, op.slots[row] + 1, length, op.mask + size_t(row) * op.span};
+  View view = {0, length, length + op.span, length, op.mask + size_t(row) * op.span};
+  while (view.end - length >= 8 && !read<uint64_t>(view.mask + view.end - length - 8)) view.end -= 8;
+  while (view.end > length && !view.mask[view.end - length - 1]) --view.end;
   while (view.dense < view.end && view.mask[view.dense - length]) ++view.dense;
   if (op.window) {
     int left = op.window;
@@ -29,7 +31,8 @@ inline View view_of(const Attention& op, int row) {
 }
 
 inline const float* head_of(const Attention& op, int row, int head) {
-  return op.qkv + (size_t(row) * (op.heads + 2 * op.cache.heads) + head) * op.head_size;
+  const int heads = op.heads + (op.shares_cache ? 0 : 2 * op.cache.heads);
+  return op.qkv + size_t(row) * (heads * op.head_size + op.unread) + head * op.head_size;
 }
 
 inline void copy_head(const Attention& op, const float* from, float* to) {
@@ -42,10 +45,12 @@ inline void rotate_head(const Attention& op, int row, int head, float* to) {
   const float *from = head_of(op, row, head), *angles = op.rope + size_t(op.positions[row]) * 2 * op.pairs;
   float normalised[kMaxHead];
   if (op.head_gains) {
-    const NormalisedRow values(from, op.head_size, Norm::kRms, op.epsilon);
-    const float* gain = op.head_gains + (head < op.heads ? 0 : op.head_size);
+    const bool is_key = head >= op.heads, all = op.norms_all_heads;
+    const int first = all ? is_key * op.heads : head, count = !all ? 1 : is_key ? op.cache.heads : op.heads;
+    const NormalisedRow values(head_of(op, row, first), count * op.head_size, Norm::kRms, op.epsilon);
+    const float* gain = op.head_gains + (all ? head : is_key) * op.head_size;
     for (int d = 0; d < op.head_size; d += kLanes) {
-      store(normalised + d, values.at(d) * load_some(gain + d, op.head_size - d));
+      store(normalised + d, values.at((head - first) * op.head_size + d) * load_some(gain + d, op.head_size - d));
     }
     from = normalised;
   }
@@ -57,14 +62,21 @@ inline void rotate_head(const Attention& op, int row, int head, float* to) {
     store_some(to + d, x * cos - y * sin, count);
     store_some(to + op.pairs + d, y * cos + x * sin, count);
   }
+  for (int d = 0; op.query_scales && head < op.heads && d < op.head_size; d += kLanes) {
+    store(to + d, load(to + d) * splat(op.query_scales[op.positions[row]]));
+  }
 }
 
 template <class Element>
 void store_keys_and_values(const Attention& op, int head) {
-  for (int row = 0; row < op.rows; ++row) {
+  for (int row = 0; !op.shares_cache && row < op.rows; ++row) {
     float key[kMaxHead], value[kMaxHead];
     rotate_head(op, row, op.heads + head, key);
     copy_head(op, head_of(op, row, op.heads + op.cache.heads + head), value);
+    if (op.norms_values) {
+      const NormalisedRow normalised(value, op.head_size, Norm::kRms, op.epsilon);
+      for (int d = 0; d < op.head_size; d += kLanes) store(value + d, normalised.at(d));
+    }
     HeadCache<Element>(op.cache, op.sequences[row], head).put(op.slots[row], key, value);
   }
 }

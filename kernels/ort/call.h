@@ -124,6 +124,12 @@ class Attributes {
     if (value < least || value > most) throw std::invalid_argument(std::string(name) + " is out of range");
     return int(value);
   }
+  // For those that the graphs of earlier releases lack.
+  bool flag(const char* name) const {
+    int64_t value = 0;
+    if (Status* absent = KernelInfoGetAttribute_int64(api_, info_, name, &value)) ReleaseStatus(api_, absent);
+    return value;
+  }
   float real(const char* name) const {
     float value = 0;
     check(api_, KernelInfoGetAttribute_float(api_, info_, name, &value));

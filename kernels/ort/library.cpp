@@ -1,6 +1,7 @@
 // The shared library's entry points: registers the operators with an ONNX Runtime session.
 #include <iterator>
 
+#include "ort/attention.h"
 #include "ort/operators.h"
 #include "system.h"
 
@@ -62,8 +63,9 @@ CustomOp describe() {
 // Sessions only borrow the domain, so it lives as long as the process.
 Domain* make_domain(const Api* api) {
   static const CustomOp operators[] = {
-      describe<LinearOperator>(), describe<AddNormOperator>(), describe<EmbedOperator>(), describe<AttentionOperator>(),
-      describe<CommitOperator>(), describe<ChooseOperator>(),  describe<RankOperator>()};
+      describe<LinearOperator>(),    describe<AddNormOperator>(),   describe<EmbedOperator>(),
+      describe<AttentionOperator>(), describe<StoreKeysOperator>(), describe<SharedAttentionOperator>(),
+      describe<CommitOperator>(),    describe<ChooseOperator>(),    describe<RankOperator>()};
   Domain* domain = nullptr;
   check(api, CreateCustomOpDomain(api, "foretree.cpu", &domain));
   for (const CustomOp& op : operators) check(api, CustomOpDomain_Add(api, domain, &op));

@@ -28,6 +28,9 @@ class Head(Stored):
         """Each row's state. This part of the head runs in the target's graph."""
         return torch.cat(tapped, dim=1) if len(tapped) > 1 else tapped[0]
 
+    def exercise(self, target: CausalModel, rows: Rows, state: Tensor, caches: list[Tensor]) -> None:
+        """Uses each of its matrices on one text, for calibration. `state` is what `read` gave for the rows."""
+
 
 class LayerHead(Head):
     """Layers with a KV cache of their own. A row is a token, with the state of the token before it."""
@@ -35,6 +38,9 @@ class LayerHead(Head):
     def forward(self, target: CausalModel, rows: Rows, state: Tensor, caches: list[Tensor]) -> Pass:
         """Its one state, of the picked rows, stands in for the target's at the next step."""
         raise NotImplementedError
+
+    def exercise(self, target: CausalModel, rows: Rows, state: Tensor, caches: list[Tensor]) -> None:
+        self(target, rows._replace(tokens=rows.tokens.roll(-1)), state, caches)
 
 
 class StagedHead(Head):
@@ -52,6 +58,11 @@ class StagedHead(Head):
     ) -> tuple[Tensor, Tensor]:
         """Logits for what follows the tokens, and the state that they were read from."""
         raise NotImplementedError
+
+    def exercise(self, target: CausalModel, rows: Rows, state: Tensor, caches: list[Tensor]) -> None:
+        for index in range(self.stages):
+            following = self.stage(target, index, rows.tokens.roll(-1 - index), state, rows.live)[1]
+            state = following if self.recurrent else state
 
 
 def without_layers(target: Dimensions) -> Dimensions:

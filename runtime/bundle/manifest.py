@@ -13,7 +13,8 @@ from foretree.runtime.errors import ForetreeError, brief
 FORMAT = 2  # the newest. It adds `requires`; a bundle that requires nothing is still written as format 1
 NAMED_TEMPLATES = "named_templates"
 INT8_CACHE = "int8_cache"
-FEATURES = {NAMED_TEMPLATES, INT8_CACHE}  # that a bundle may require of its reader
+DRAFT_FEATURES = {"dflash", "dspark", "mtp", "assistant"}  # each is named as its kind of draft
+FEATURES = {NAMED_TEMPLATES, INT8_CACHE, *DRAFT_FEATURES}  # that a bundle may require of its reader
 MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer.json"
 CHECKSUM = "checksum"
@@ -47,6 +48,9 @@ DataType = Literal["bool", "uint8", "int8", "int32", "int64", "float16", "bfloat
 BackendName = Literal["cpu", "cuda", "tensorrt", "onnx"]
 Quant = Literal["int4", "int8", "none"]
 Precision = Literal["fp16", "bf16", "fp32"]
+DraftKind = Literal[
+    "model", "pard", "eagle", "eagle3", "medusa", "mlp", "exit", "skip", "dflash", "dspark", "mtp", "assistant"
+]
 CacheKind = Literal["kv", "window"]  # keys and values for each token; a window's layer reads only the latest
 
 
@@ -118,9 +122,11 @@ class ModelSpec(Record):
 
 
 class DraftSpec(ModelSpec):
-    kind: Literal["model", "pard", "eagle", "eagle3", "medusa", "mlp", "exit", "skip"] = "model"
+    kind: DraftKind = "model"
     stages: Annotated[int, Field(ge=0, le=64)] = 0  # of a head that has a graph for each depth
-    mask_token: NonNegativeInt = 0  # of "pard"
+    mask_token: NonNegativeInt = 0  # of "pard" and of block drafters
+    block: Annotated[int, Field(ge=0, le=128)] = 0  # the rows of a block drafter's pass, as it was trained
+    anchor_predicts: bool = False  # whether a block's row guesses the token after its own, so that the first does too
     pays: bool = True  # unless the export measured otherwise
 
     @property

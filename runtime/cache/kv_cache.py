@@ -182,6 +182,12 @@ class KvCache:
         masks[slot, slot] = True
         return slot
 
+    def open_block(self, cache: SequenceCache, tokens: Iterable[int], parent: int = -1) -> list[int]:
+        """Opens a chain of slots that all see each other. They must never be committed."""
+        slots = [parent := self.open(cache, token, parent) for token in tokens]
+        cache.pending.masks[slots] = cache.pending.masks[parent]
+        return slots
+
     def begin(self, cache: SequenceCache, tokens: Iterable[int] = ()) -> list[int]:
         """Drops what is pending, and opens slots for tokens that directly follow the committed ones."""
         cache.pending = Pending([], [], [], cache.pending.masks)

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from foretree.runtime.cache.kv_cache import KvCache, Row
 from foretree.runtime.cache.layouts import FlatLayout
 from foretree.runtime.engines.base import Buffers
@@ -28,11 +30,15 @@ class PortableInputs:
     """For stock operators: rows are gathered by sequence, and a mask covers the whole cache."""
 
     def __init__(self, layout: FlatLayout, window: int) -> None:
-        self._spare_slot, self._window = layout.spare_slot, window
+        self._spare_slot, self._capacity, self._window = layout.spare_slot, layout.sizes["capacity"], window
 
     def write(self, buffers: Buffers, rows: Sequence[Row], bucket: int) -> None:
-        order, starts, places = (buffers[name].host for name in ("order", "starts", "places"))
-        mask = buffers["mask" if "mask" in buffers else "window_mask"].host
+        order = buffers["order"].host
+        # A graph that only writes the cache has no places and no mask, and one that only reads it no starts.
+        starts = buffers["starts"].host if "starts" in buffers else np.empty(order.shape[1], np.int64)
+        places = buffers["places"].host if "places" in buffers else np.empty(bucket, np.int32)
+        masks = buffers.get("mask") or buffers.get("window_mask")
+        mask = masks.host if masks else np.empty((bucket, self._capacity), np.bool_)
         order[:bucket], starts[:], places[:bucket], mask[:bucket] = 0, self._spare_slot, 0, False
         counts = [0] * len(starts)
         for at, (cache, slot, _) in enumerate(rows):
@@ -42,6 +48,9 @@ class PortableInputs:
             order[earlier, cache.index], places[at] = at, earlier * len(counts) + cache.index
             mask[at, :length], mask[at, length : length + len(seen)] = True, seen
             counts[cache.index] += 1
+        if "pick_of_row" in buffers:
+            picks = np.cumsum([row.wants_logits for row in rows] + [False] * (bucket - len(rows)))
+            buffers["pick_of_row"].host[:bucket] = np.maximum(picks - 1, 0)
         if "window_mask" in buffers:
             (windowed := buffers["window_mask"].host)[:bucket] = mask[:bucket]
             for row in windowed[: len(rows)]:

@@ -47,9 +47,11 @@ class ModelRunner:
         start = time.perf_counter()
         count, buffers, fitting = len(rows), self.buffers, bisect.bisect_left(self._buckets, len(rows))
         picks = [at for at, row in enumerate(rows) if row.wants_logits]
-        buffers["tokens"].host[:count] = [cache.pending.tokens[slot] for cache, slot, _ in rows]
+        if "tokens" in buffers:
+            buffers["tokens"].host[:count] = [cache.pending.tokens[slot] for cache, slot, _ in rows]
         buffers["positions"].host[:count] = [cache.length + cache.pending.depths[slot] for cache, slot, _ in rows]
-        buffers["picks"].host[:] = picks + [0] * (self.max_picks - len(picks))
+        if "picks" in buffers:
+            buffers["picks"].host[:] = picks + [0] * (self.max_picks - len(picks))
         if "live_picks" in buffers:
             buffers["live_picks"].host[0] = len(picks)
         self._inputs.write(buffers, rows, self._buckets[fitting])

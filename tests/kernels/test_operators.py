@@ -254,7 +254,6 @@ def test_choices_are_tokens_whatever_the_logits(poison):
         ("lengths", ints(-1), "length"),
         ("live", ints(3), "live"),
         ("mask", np.zeros((2, 48), np.bool_), "own slot"),
-        ("mask", np.ones((2, 48), np.bool_), "later slots"),
         ("qkv", np.zeros((2, 47), np.float32), "qkv"),
         ("rope", np.zeros((128, 2, 5), np.float32), "rotary"),
         ("cache", np.zeros((1, 4, 2, 2, 16, 32), np.float16), "head size"),
