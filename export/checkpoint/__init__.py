@@ -1,1 +1,1 @@
-"""Reading a Hugging Face checkpoint: its files, weights, tokenizer and draft."""
+"""Reading a checkpoint, in whichever form it is stored: its files, weights, tokenizer and draft."""

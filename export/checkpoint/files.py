@@ -1,111 +1,95 @@
-"""A Hugging Face checkpoint, in a folder or on the hub, read a tensor at a time."""
+"""A checkpoint in a folder, in a GGUF file or on the hub, with any adapter merged into it."""
 
 import functools
-import json
+import glob
+import logging
 import os
-import warnings
-import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import huggingface_hub
 import torch
-from huggingface_hub import errors as hub_errors
-from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
-from safetensors import SafetensorError, safe_open
 
-from foretree.runtime.checks import HUB_NAME
+from foretree.export.checkpoint import hub
+from foretree.export.checkpoint.folder import MODEL_FILES, TEMPLATES, Folder
+from foretree.export.checkpoint.gguf.file import parts_of
+from foretree.export.checkpoint.gguf.reader import Gguf
+from foretree.export.checkpoint.lora.adapter import ADAPTER, Adapter
+from foretree.export.checkpoint.lora.merge import MergedWeights
+from foretree.export.checkpoint.packed import SETTINGS_FILES, open_weights
+from foretree.export.checkpoint.readers import Entry, SmallFiles, Weights
+from foretree.runtime.checks import HUB_NAME, path_of
 from foretree.runtime.errors import ForetreeError
 
-ADAPTER = "adapter_config.json"
-TEMPLATES = "additional_chat_templates"
-SMALL_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json"]
-SMALL_FILES += ["added_tokens.json", "chat_template.*", f"{TEMPLATES}/*.jinja", ADAPTER]
-INDEX = ".index.json"  # after a file's name: the list of its shards
-SAFE_FILES = ["medusa_lm_head.safetensors", "model.safetensors"]
-PICKLES = ["medusa_lm_head.pt", "pytorch_model.bin"]
-TYPE_NAMES = {
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.int64: "I64",
-    torch.int32: "I32",
-}
+TOKENIZER_SETTINGS = ["tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"]
+SMALL_FILES = ["config.json", "generation_config.json", "tokenizer*.json", *TOKENIZER_SETTINGS]
+SMALL_FILES += ["chat_template.*", f"{TEMPLATES}/*.jinja", ADAPTER, *SETTINGS_FILES]
+
+logger = logging.getLogger("foretree")
 
 
-class Entry(NamedTuple):
-    file: Path
-    dtype: str
-    shape: tuple[int, ...]
-
-
-class Checkpoint:
-    """Opening fetches only the small files, so that an unsupported model is refused before its weights arrive."""
-
-    def __init__(self, source: str | os.PathLike[str], progress: bool = False) -> None:
-        self.source = os.fspath(source)
-        self.folder = Path(self.source).expanduser()
-        self._progress = progress
-        self.on_hub = not self.folder.exists()
-        self._pickles: dict[Path, dict[str, torch.Tensor]] = {}
-        if self.on_hub:
-            if not isinstance(source, str) or not HUB_NAME.fullmatch(source):
-                raise ForetreeError(f"there is no checkpoint at {self.source}")
-            self.folder = self._download(SMALL_FILES, None)
-        if (self.folder / ADAPTER).exists():
-            raise ForetreeError(
-                f"{self.source} holds an adapter ({ADAPTER}), which export cannot apply: merge it into the weights "
-                "with PEFT's merge_and_unload, or move it away to export the base model"
-            )
-        if not (self.folder / "config.json").is_file():
-            raise ForetreeError(f"{self.source} is not a checkpoint folder: it has no config.json")
-        self.config = self.read_json("config.json")
+class _Place(NamedTuple):
+    folder: Folder
+    file: Path | None = None  # if it is a GGUF file
 
     @property
     def name(self) -> str:
-        """For the manifest, which should not tell where the exporter keeps its files."""
-        return self.source if self.on_hub else self.folder.resolve().name
+        return self.file.name if self.file and not self.folder.fetch else self.folder.name
 
     @property
-    def revision(self) -> str | None:
-        """The hub keeps a snapshot in a folder that is named for its commit."""
-        return self.folder.name if self.on_hub else None
+    def is_adapter(self) -> bool:
+        return not self.file and self.folder.has(ADAPTER)
+
+
+class Checkpoint(SmallFiles):
+    """Its `config`, tensors and small files are those that transformers would have saved, however it is stored.
+
+    Opening a hub name fetches only the small files, so that an unsupported model is refused before its weights arrive.
+    """
+
+    def __init__(
+        self,
+        source: str | os.PathLike[str],
+        progress: bool = False,
+        *,
+        revision: str | None = None,
+        lora: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self.source, self._progress = os.fspath(source), progress
+        place = self._find(source, revision)
+        self.name, self.revision = place.name, place.folder.revision
+        self.other_revisions: dict[str, str | None] = {}  # of the "lora" or the "base" that it is made with
+        adapter = None
+        if lora is not None:
+            adapter = self._adapter_for(place, lora)
+            self.name += f"+{adapter.folder.name}"
+            self.other_revisions["lora"] = adapter.folder.revision
+        elif place.is_adapter:
+            adapter = Adapter(place.folder)
+        if adapter and lora is None and not _has_weights(place.folder):
+            place, files, weights = self._base_of(adapter)
+            self.other_revisions["base"] = place.folder.revision
+        else:
+            files, weights = _open(place)
+        self.folder = place.folder.path
+        self.on_hub = bool(place.folder.fetch and not place.file and not adapter)  # so `name` is a hub model's
+        self.text_sources = [adapter.folder, files] if adapter else [files]  # the first has the last word
+        self._weights = MergedWeights(weights, adapter) if adapter else weights
+        self.config: dict[str, Any] = self._weights.config
+        self.quantization = self._weights.quantization
 
     def read_text(self, name: str) -> str | None:
-        try:
-            return (self.folder / name).read_text("utf-8-sig")
-        except FileNotFoundError:
-            return None
-        except (OSError, UnicodeError) as error:
-            raise ForetreeError(f"cannot read {name} of {self.source}: {error}") from error
+        """An adapter's files come before its base's. A tokenizer's settings are never mixed from the two."""
+        *upper, base = self.text_sources
+        deciding = TOKENIZER_SETTINGS[0] if name in TOKENIZER_SETTINGS else name
+        for files in upper if name != "config.json" else []:
+            if (text := files.read_text(name)) is not None or files.read_text(deciding) is not None:
+                return text
+        return base.read_text(name)
 
-    def read_json(self, name: str) -> dict[str, Any]:
-        """An absent file reads as empty."""
-        try:
-            document = {} if (text := self.read_text(name)) is None else json.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise ForetreeError(f"{name} of {self.source} is not valid JSON: {error}") from error
-        if not isinstance(document, dict):
-            raise ForetreeError(f"{name} of {self.source} must hold a JSON object")
-        return document
-
-    @functools.cached_property
+    @property
     def entries(self) -> dict[str, Entry]:
         """Every tensor, by name. This fetches the weights."""
-        found = {}
-        for path in self._weight_files():
-            if path.suffix != ".safetensors":
-                self._pickles[path] = self._unpickle(path)
-                for name, tensor in self._pickles[path].items():
-                    found[name] = Entry(path, TYPE_NAMES.get(tensor.dtype, str(tensor.dtype)), tuple(tensor.shape))
-                continue
-            with self._open(path) as file:
-                for name in file.keys():  # noqa: SIM118 (not a mapping)
-                    view = file.get_slice(name)
-                    found[name] = Entry(path, view.get_dtype(), tuple(view.get_shape()))
-        return found
+        return self._weights.entries
 
     def first_of(self, names: list[str]) -> str | None:
         """The first of these tensors that is stored."""
@@ -116,75 +100,78 @@ class Checkpoint:
         return first.equal(self.tensor(other).to(first.dtype))
 
     def tensor(self, name: str) -> torch.Tensor:
-        """In its stored type. A safetensors file is opened anew, so its pages leave memory with the tensor."""
-        if (path := self.entries[name].file) in self._pickles:
-            tensor = self._pickles[path][name].detach().contiguous()
-        else:
-            with self._open(path) as file:
-                tensor = file.get_tensor(name)
+        """In the type that its entry states."""
+        tensor = self._weights.tensor(name)
         if not all(bound.isfinite() for bound in tensor.aminmax()):
             raise ForetreeError(f"{name} of {self.source} holds NaN or infinity")
         return tensor
 
-    def _weight_files(self) -> list[Path]:
-        for names in SAFE_FILES, PICKLES:
-            if self.on_hub:
-                shards = [name.replace(".", "-*.") for name in names]
-                self._download([*names, *shards, *(name + INDEX for name in names)], self.folder.name)
-            for name in names:
-                if (self.folder / name).exists():
-                    return [self.folder / name]
-                if isinstance(listed := self.read_json(name + INDEX).get("weight_map"), dict):
-                    return [self.folder / Path(shard).name for shard in sorted(set(map(str, listed.values())))]
-        raise ForetreeError(f"the checkpoint {self.source} has no weights: none of {', '.join(SAFE_FILES + PICKLES)}")
+    def _find(self, source: str | os.PathLike[str], revision: str | None, what: str = "checkpoint") -> _Place:
+        text, path = os.fspath(source), path_of(f"a {what}", source)
+        if os.path.exists(path):  # noqa: PTH110 (Path.exists raises for a name that is too long)
+            if revision is not None:
+                raise ForetreeError(f"revision goes with a hub name, and {text} is on this machine")
+            return _Place(Folder(text, path)) if path.is_dir() else _Place(Folder(text, path.parent), path)
+        name, file = text, None
+        if text.lower().endswith(".gguf"):
+            *repository, file = text.split("/", 2)
+            name = "/".join(repository) if len(repository) == 2 else ""
+        if not isinstance(source, str) or not HUB_NAME.fullmatch(name):
+            raise ForetreeError(f"there is no {what} at {text}")
+        patterns = [glob.escape(part) for part in parts_of(file)] if file else SMALL_FILES
+        snapshot = self._download(name, patterns, revision, bool(file))
+        if file and not (snapshot / file).is_file():
+            raise ForetreeError(f"{name} has no file {file}")
+        fetch = functools.partial(self._fetch_weights, name, snapshot.name)
+        return _Place(Folder(text, snapshot, fetch), snapshot / file if file else None)
 
-    def _unpickle(self, path: Path) -> dict[str, torch.Tensor]:
+    def _fetch_weights(self, name: str, commit: str, patterns: list[str]) -> None:
+        self._download(name, patterns, commit, True)
+
+    def _download(self, name: str, patterns: list[str], revision: str | None, large: bool) -> Path:
+        return hub.download(name, patterns, revision, self._progress and large)
+
+    def _adapter_for(self, model: _Place, lora: str | os.PathLike[str]) -> Adapter:
+        if model.is_adapter:
+            raise ForetreeError(f"{self.source} holds an adapter itself: give it alone, or its base with lora")
+        place = self._find(lora, None, "LoRA adapter")
+        if not place.is_adapter:
+            raise ForetreeError(f"{place.folder.source} is not a PEFT adapter: a folder with {ADAPTER}")
+        adapter = Adapter(place.folder)
+        named = HUB_NAME.fullmatch(adapter.settings.base_model_name_or_path)
+        given = self.source.rpartition("/")[2].lower() if model.folder.fetch and not model.file else None
+        if named and named["owner"] and given not in (None, named["model"].lower()):
+            logger.warning("%s was trained on %s, not on %s", adapter.source, named[0], self.source)
+        return adapter
+
+    def _base_of(self, adapter: Adapter) -> tuple[_Place, SmallFiles, Weights]:
+        name, revision = adapter.settings.base_model_name_or_path, adapter.settings.revision
         try:
-            with warnings.catch_warnings(action="ignore"):
-                tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-        except FileNotFoundError as error:
-            raise ForetreeError(f"the checkpoint {self.source} lacks the file {path.name}") from error
-        except Exception as error:  # torch raises many kinds, and its messages advise running the file's code
-            raise ForetreeError(f"{path.name} of {self.source} is damaged, or holds more than tensors") from error
-        if not isinstance(tensors, dict):
-            raise ForetreeError(f"{path.name} of {self.source} must hold tensors by name")
-        return {str(name): tensor for name, tensor in tensors.items() if isinstance(tensor, torch.Tensor)}
-
-    @contextmanager
-    def _open(self, path: Path) -> Iterator[Any]:
-        try:
-            with safe_open(path, "pt") as file:
-                yield file
-        except FileNotFoundError as error:
-            raise ForetreeError(f"the checkpoint {self.source} lacks the file {path.name}") from error
-        except (SafetensorError, OSError) as error:
-            raise ForetreeError(f"{path.name} of {self.source} is cut short or damaged: {error}") from error
-
-    def _download(self, patterns: list[str], revision: str | None) -> Path:
-        hide = not (self._progress and revision) and not are_progress_bars_disabled()
-        if hide:
-            disable_progress_bars()
-        try:
-            return Path(huggingface_hub.snapshot_download(self.source, revision=revision, allow_patterns=patterns))
-        except hub_errors.GatedRepoError as error:
-            raise ForetreeError(f"{self.source} is gated: accept its terms on huggingface.co, and log in") from error
-        except Exception as error:  # the hub client passes on whatever its HTTP library raises
-            if _is_refusal(error):
-                raise ForetreeError(
-                    f"there is no folder {self.source}, and huggingface.co has no such model for you: "
-                    "check the spelling, or log in if it is private"
-                ) from error
-            cause = str(error).strip().partition("\n")[0]
-            raise ForetreeError(f"{self.source} is no folder, and fetching it from the hub failed: {cause}") from error
-        finally:
-            if hide:
-                enable_progress_bars()
+            if not name:
+                raise ForetreeError(f"{ADAPTER} names none")
+            place = self._find(name, None if os.path.exists(name) else revision)  # noqa: PTH110
+            if place.is_adapter:
+                raise ForetreeError(f"{name} holds an adapter too")
+            return place, *_open(place)
+        except ForetreeError as error:
+            raise ForetreeError(
+                f"cannot open the base model of {adapter.source} ({error}): "
+                f"export the base model with --lora {adapter.source}"
+            ) from error
 
 
-def _is_refusal(error: BaseException | None) -> bool:
-    """The hub answers 401 for a name that does not exist, and the client may wrap that in advice on connections."""
-    if error is None:
-        return False
-    return getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404) or _is_refusal(
-        error.__cause__
-    )
+def _has_weights(folder: Folder) -> bool:
+    """Some trainers put the base model's config.json beside an adapter, without the weights."""
+    return folder.has("config.json") and bool(folder.weight_files(MODEL_FILES))
+
+
+def _open(place: _Place) -> tuple[SmallFiles, Weights]:
+    folder, file = place
+    if file:
+        gguf = Gguf(file, folder.source)
+        return gguf, gguf
+    if not folder.has("config.json"):
+        found = "FILE.gguf" if folder.fetch else next((path.name for path in sorted(folder.path.glob("*.gguf"))), None)
+        advice = f"; name a GGUF file in it as {folder.source.rstrip('/')}/{found}" if found else ""
+        raise ForetreeError(f"{folder.source} is not a checkpoint folder: it has no config.json{advice}")
+    return folder, open_weights(folder)

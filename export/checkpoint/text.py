@@ -4,7 +4,8 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from foretree.export.checkpoint.files import TEMPLATES, Checkpoint
+from foretree.export.checkpoint.files import Checkpoint
+from foretree.export.checkpoint.readers import SmallFiles
 from foretree.export.checkpoint.tokenizer import special_tokens, tokenizer_config
 from foretree.runtime.bundle.manifest import Text
 from foretree.runtime.errors import ForetreeError
@@ -13,7 +14,8 @@ from foretree.runtime.request.options import Options
 
 def read_text_settings(checkpoint: Checkpoint, tokenizer: Tokenizer) -> Text:
     generation = checkpoint.read_json("generation_config.json")
-    special, templates = special_tokens(tokenizer_config(checkpoint)), _chat_templates(checkpoint)
+    special = special_tokens(tokenizer_config(checkpoint))
+    templates = next(filter(None, map(_chat_templates, checkpoint.text_sources)), {})
     ends = _end_tokens(checkpoint, generation)
     # A base model that was tuned for chat often names the end of a turn in its tokenizer alone. vLLM stops there too.
     if (named := tokenizer.token_to_id(special.get("eos_token", ""))) is not None and named not in ends:
@@ -37,18 +39,16 @@ def _end_tokens(checkpoint: Checkpoint, generation: dict[str, Any]) -> list[int]
     return ends
 
 
-def _chat_templates(checkpoint: Checkpoint) -> dict[str, str]:
+def _chat_templates(files: SmallFiles) -> dict[str, str]:
     """By name. Files of their own come before those inside JSON."""
-    files = {"default": "chat_template.jinja"}
-    files |= {path.stem: f"{TEMPLATES}/{path.name}" for path in sorted(checkpoint.folder.glob(f"{TEMPLATES}/*.jinja"))}
-    stated: Any = {name: text for name, file in files.items() if (text := checkpoint.read_text(file))}
+    stated: Any = {name: text for name, file in files.template_files().items() if (text := files.read_text(file))}
     for file in "tokenizer_config.json", "chat_template.json":
-        stated = stated or checkpoint.read_json(file).get("chat_template") or {}
+        stated = stated or files.read_json(file).get("chat_template") or {}
     if isinstance(stated, list) and all(isinstance(entry, dict) for entry in stated):
         stated = {str(entry.get("name")): entry.get("template") for entry in stated}
     templates = stated if isinstance(stated, dict) else {"default": stated}
     if not all(isinstance(template, str) for template in templates.values()):
-        raise ForetreeError(f"the chat template of {checkpoint.source} must be text")
+        raise ForetreeError(f"the chat template of {files.source} must be text")
     return templates
 
 

@@ -9,6 +9,7 @@ import safetensors.torch
 import tokenizers
 import torch
 import transformers
+from huggingface_hub.errors import RevisionNotFoundError
 
 import foretree
 import heads
@@ -54,15 +55,6 @@ def test_a_tied_config_follows_the_stored_tensors(tmp_path, caplog, family, stor
         np.testing.assert_allclose(logits_of(model, tokens), expected, atol=3e-4)
     assert (SourceModel(Checkpoint(folder), None).model.lm_head is None) == (stored != "its own head")
     assert "not used" not in caplog.text
-
-
-def test_an_adapter_is_refused_with_or_without_weights_beside_it(own_checkpoint, checkpoint, tmp_path):
-    (own_checkpoint / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    with pytest.raises(foretree.ForetreeError, match=r"holds an adapter.*merge_and_unload"):
-        export(checkpoint, tmp_path / "bundle", draft=own_checkpoint)
-    (own_checkpoint / "config.json").unlink()
-    with pytest.raises(foretree.ForetreeError, match="holds an adapter"):
-        export(own_checkpoint, tmp_path / "bundle")
 
 
 @pytest.mark.parametrize(
@@ -177,3 +169,17 @@ def test_a_mistyped_hub_name_says_so(tmp_path, monkeypatch, status):
     monkeypatch.setattr("huggingface_hub.snapshot_download", refuse)
     with pytest.raises(foretree.ForetreeError, match=r"no folder org/mistyped, and .* no such model.*spelling"):
         export("org/mistyped", tmp_path / "bundle")
+
+
+def test_a_revision_must_be_one_of_a_hub_name(tmp_path, checkpoint, monkeypatch):
+    def refuse(*_, **__):
+        raise RevisionNotFoundError.__new__(RevisionNotFoundError)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", refuse)
+    for model, revision, complaint in [
+        ("org/tiny", "v9", "org/tiny has no revision 'v9'"),
+        ("org/tiny", "", "revision must be"),
+        (checkpoint, "main", "revision goes with a hub name"),
+    ]:
+        with pytest.raises(foretree.ForetreeError, match=complaint):
+            export(model, tmp_path / "bundle", revision=revision)

@@ -5,10 +5,14 @@ import sys
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a hub name or a checkpoint's folder")
+    parser.add_argument("model", help="a hub name, a checkpoint's or an adapter's folder, or a GGUF file")
     parser.add_argument("-o", "--output", required=True, metavar="BUNDLE", help="the folder to write")
     parser.add_argument("--draft", metavar="MODEL", help="a smaller model, a head, self:exit or self:skip[=N]")
-    parser.add_argument("--quant", default="int4", choices=["int4", "int8", "none"], help="default: int4")
+    parser.add_argument("--lora", metavar="ADAPTER", help="a PEFT adapter to merge: a folder or a hub name")
+    parser.add_argument("--revision", metavar="REV", help="the model's branch, tag or commit on the hub")
+    parser.add_argument(
+        "--quant", choices=["int4", "int8", "none"], help="default: int4, or int8 if the weights are already quantized"
+    )
     parser.add_argument(
         "--effort",
         default="default",
@@ -30,9 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from foretree.export import export
 
-    settings = {
-        name: getattr(args, name) for name in ("draft", "quant", "context", "precision", "warm", "kv_cache", "effort")
-    }
+    names = "draft", "lora", "revision", "quant", "context", "precision", "warm", "kv_cache", "effort"
+    settings = {name: getattr(args, name) for name in names}
     bundle = export(
         args.model, args.output, backend=",".join(args.backend or ["cpu"]), progress=not args.quiet, **settings
     )
