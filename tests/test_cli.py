@@ -1,9 +1,11 @@
+import shutil
 import subprocess
 import sys
 
 import pytest
 
 import foretree
+from foretree.runtime.engines.gpu.plan_cache import CacheEntry
 from support import PROMPT
 
 
@@ -70,6 +72,44 @@ def test_what_is_taken_for_a_hub_name(run, tmp_path, monkeypatch, existing, flag
     assert calls == ([exported] if exported else [])
 
 
+def test_each_setting_of_a_hub_name_has_its_own_bundle(run, bundle, monkeypatch, tmp_path):
+    calls = []
+    monkeypatch.setattr(
+        "foretree.export.export",
+        lambda *given, **how: (calls.append((given[0], how)), shutil.copytree(bundle, given[1])),
+    )
+    settings = [[], ["--quant", "int4"], ["--revision", "refs/pr/1"], ["--lora", "a/b"], ["--draft", "a/b"]]
+    for flags in settings * 2:
+        assert run("generate", "someone/tiny/a.gguf", PROMPT, "--max-tokens", 1, *flags)[0] == 0
+    found = [
+        [f"--{name}", how[name]] for _, how in calls for name in ("quant", "revision", "lora", "draft") if how[name]
+    ]
+    assert (len(calls), calls[0][0], found) == (5, "someone/tiny/a.gguf", settings[1:])
+    shutil.copytree(bundle, tmp_path / "cache/foretree/bundles-1/someone--old+int4+cpu")  # as release 0.1 named it
+    assert (run("generate", "someone/old", PROMPT, "--max-tokens", 1)[0], len(calls)) == (0, 5)
+
+
+def test_the_cache_is_listed_and_removed(run, bundle, tmp_path):
+    root = tmp_path / "cache" / "foretree"
+    assert run("cache", "list") == (0, f"Nothing is cached in {root}\n", "")
+    for name in "a--tiny+cpu", "a--tiny+quant=int4+cpu", "a--tiny2+cpu", ".foretree-partial-0":
+        shutil.copytree(bundle, root / "bundles-1" / name)
+    (root / "bundles-1" / "a--tiny2+cpu" / "manifest.json").write_text("{")
+    (root / "bundles-1" / "linked").symlink_to(kept := shutil.copytree(bundle, tmp_path / "kept"))
+    CacheEntry("tensorrt", "name", "conditions").write(memoryview(bytes(3_000_000)))
+    lines = run("cache", "list")[1].splitlines()
+    names = ["a--tiny+cpu", "a--tiny+quant=int4+cpu", "a--tiny2+cpu", "linked", "tensorrt"]
+    assert [line.split()[0] for line in lines[1:-1]] == names
+    assert ", int4" in lines[1] and "cannot read" in lines[3] and lines[5].endswith(" 3 MB")
+    for wrong in [], ["a/tiny", "--all"], ["a/tiny", "absent"], [".."], [kept]:
+        status, _, err = run("cache", "remove", *wrong)
+        assert (status, err.count("\n"), run("cache", "list")[1].splitlines()) == (1, 1, lines)
+    assert run("cache", "remove", "a/tiny", "a--tiny+cpu")[1].count("Removed") == 2
+    assert sorted(path.name for path in root.glob("bundles-1/*")) == names[2:4]
+    assert run("cache", "remove", "--all")[1].count("Removed") == 3
+    assert list(root.rglob("*")) == [root / "bundles-1"] and (kept / "manifest.json").exists()
+
+
 def test_missing_kernels_are_named_before_anything_is_downloaded(run, monkeypatch, tmp_path):
     monkeypatch.setattr("foretree.kernels.library_path", lambda: None)
     monkeypatch.setattr("huggingface_hub.snapshot_download", None)
@@ -86,6 +126,8 @@ def test_missing_kernels_are_named_before_anything_is_downloaded(run, monkeypatc
         (["generate", "BUNDLE", "x", "--seed", "x"], "--seed"),
         (["generate", "BUNDLE", "x", "--logit-bias", "7"], "token id, ="),
         (["generate", "BUNDLE", "x", "--quant", "int8"], "hub name"),
+        (["generate", "BUNDLE", "x", "--revision", "main"], "--revision goes with a hub name"),
+        (["generate", "someone/tiny", "x", "--lora", "./adapter"], "not a hub name"),
         (["generate", "BUNDLE", "-"], "not UTF-8"),
         (["generate", "BUNDLE", "x" * 999], "999 tokens"),
         (["chat", "BUNDLE", "--drafter", "magic"], "magic"),

@@ -5,8 +5,7 @@ import re
 import sys
 from pathlib import Path
 
-import platformdirs
-
+from foretree.cli.cache import bundle_path
 from foretree.runtime.bundle.constants import DEFAULT_CONTEXT
 from foretree.runtime.bundle.manifest import MANIFEST
 from foretree.runtime.checks import HUB_NAME, path_of, whole_number
@@ -14,7 +13,6 @@ from foretree.runtime.engines.cpu import instruction_set
 from foretree.runtime.errors import ForetreeError
 from foretree.runtime.model import Model, load
 
-CACHED_BUNDLES = "bundles-1"
 SELF_DRAFT = re.compile(r"self:[\w=]+")
 
 
@@ -30,15 +28,17 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--drafter-state", type=Path, metavar="FILE", help="start from what the drafters once learned")
     group.add_argument("--prefix", type=Path, metavar="FILE", help="start with a prompt's cache, from --save-prefix")
     group.add_argument("--draft", metavar="NAME", help="with a hub name: the hub name of a draft model or a head")
-    group.add_argument("--quant", choices=["int4", "int8", "none"], help="with a hub name (default: int4)")
+    group.add_argument("--quant", choices=["int4", "int8", "none"], help="with a hub name (default: as for export)")
+    group.add_argument("--lora", metavar="NAME", help="with a hub name: the hub name of an adapter to merge")
+    group.add_argument("--revision", metavar="REV", help="with a hub name: its branch, tag or commit")
 
 
 def load_model(args: argparse.Namespace, max_sequences: int = 1) -> Model:
     bundle = path_of("bundle", args.bundle)
     if _is_hub_name(args.bundle):
         bundle = _exported(args)
-    elif args.draft or args.quant:
-        raise ForetreeError("--draft and --quant go with a hub name; a bundle has them from its export")
+    elif given := [name for name in ("draft", "quant", "lora", "revision") if getattr(args, name) is not None]:
+        raise ForetreeError(f"--{given[0]} goes with a hub name; a bundle has it from its export")
     settings = {name: getattr(args, name) for name in ("threads", "backend", "context", "corpus", "drafter_state")}
     model = load(bundle, max_sequences=max_sequences, **settings)
     if args.prefix:
@@ -50,19 +50,27 @@ def load_model(args: argparse.Namespace, max_sequences: int = 1) -> Model:
 
 def _is_hub_name(text: str) -> bool:
     """Unless it exists, or looks like a slip for a bundle beside others."""
-    parsed, path = HUB_NAME.fullmatch(text), Path(text)
+    repository = "/".join(text.split("/")[:2]) if text.lower().endswith(".gguf") else text
+    parsed, path = HUB_NAME.fullmatch(repository), Path(text)
     return bool(parsed and parsed["owner"]) and not path.exists() and not any(path.parent.glob(f"*/{MANIFEST}"))
 
 
 def _exported(args: argparse.Namespace) -> Path:
-    draft, quant, backend = args.draft, args.quant or "int4", "cpu" if args.backend == "auto" else args.backend
+    draft, lora, backend = args.draft, args.lora, "cpu" if args.backend == "auto" else args.backend
     if draft and not (SELF_DRAFT.fullmatch(draft) or _is_hub_name(draft)):
         raise ForetreeError(f"--draft {draft} is not a hub name: use `foretree export` for a folder")
+    if lora is not None and not _is_hub_name(lora):
+        raise ForetreeError(f"--lora {lora} is not a hub name: use `foretree export` for a folder")
+    if args.revision == "":
+        raise ForetreeError("--revision must be a branch, a tag or a commit")
     context = None  # the usual bundle serves any smaller one
     if args.context is not None and whole_number("--context", args.context, 1) > DEFAULT_CONTEXT:
         context = args.context
-    name = "+".join(str(part) for part in (args.bundle, draft, quant, backend, context) if part).replace("/", "--")
-    bundle = platformdirs.user_cache_path("foretree") / CACHED_BUNDLES / name
+    model = [args.bundle, args.revision and f"at={args.revision}", lora and f"lora={lora}", draft]
+    # The default quant depends on the model. Release 0.1 knew only int4 for it, and wrote the second name.
+    quants = args.quant and f"quant={args.quant}", args.quant or "int4"
+    paths = [bundle_path([*model, quant, backend, context]) for quant in quants]
+    bundle = next((path for path in paths if (path / MANIFEST).exists()), paths[0])
     if not (bundle / MANIFEST).exists():
         if backend == "cpu":
             instruction_set()  # with no kernels, fail before the download
@@ -71,6 +79,7 @@ def _exported(args: argparse.Namespace) -> Path:
         except ForetreeError as error:
             raise ForetreeError(f"there is no folder {args.bundle}, so it is taken for a hub name; {error}") from error
 
-        export(args.bundle, bundle, draft=draft, quant=quant, backend=backend, context=context)
+        settings = {name: getattr(args, name) for name in ("draft", "lora", "revision", "quant")}
+        export(args.bundle, bundle, backend=backend, context=context, **settings)
         print(f"Exported to {bundle}, where later runs will find it.", file=sys.stderr)
     return bundle
