@@ -46,8 +46,9 @@ def test_a_hub_name_is_exported_once(run, checkpoint, monkeypatch, tmp_path):
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: fetched.append(name) or checkpoint)
     first = run("generate", "someone/tiny", PROMPT, "--max-tokens", 5)
     assert first[0] == 0 and "Exported to" in first[2] and set(fetched) == {"someone/tiny"}
-    with foretree.load(next(tmp_path.glob("cache/*/*/someone--tiny*"))) as model:
+    with foretree.load(cached := next(tmp_path.glob("cache/*/*/someone--tiny*"))) as model:
         assert (model.info.name, model.info.revision) == ("someone/tiny", checkpoint.name)
+    assert f"hub commits: target {checkpoint.name}\n" in run("inspect", cached)[1]
     fetched.clear()
     assert (run("generate", "someone/tiny", PROMPT, "--max-tokens", 5), fetched) == ((0, first[1], ""), [])
 

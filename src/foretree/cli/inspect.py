@@ -37,6 +37,8 @@ def run(args: argparse.Namespace) -> None:
                 f"{role}: {spec.source} ({spec.architecture}, {spec.parameters / 1e6:,.0f}M parameters, "
                 f"layers {spec.layers}, vocabulary {spec.vocabulary}, context {spec.context})"
             )
+    if manifest.revisions:
+        print(f"hub commits: {', '.join(f'{role} {commit}' for role, commit in manifest.revisions.items())}")
     print(f"buckets: {', '.join(map(str, manifest.buckets))}; warm tables: {'yes' if manifest.drafter_state else 'no'}")
     for name, lowering in manifest.lowerings.items():
         print(f"\n{name} graphs" + (f", in {lowering.precision}" if lowering.precision else ""))
