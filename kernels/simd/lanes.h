@@ -16,7 +16,9 @@
 #include <cstring>
 #include <utility>
 
+#ifndef FORETREE_UNROLL
 #define FORETREE_UNROLL _Pragma("GCC unroll 16")
+#endif
 #define FORETREE_INLINE inline __attribute__((always_inline))
 
 namespace foretree::FORETREE_SET {

@@ -2,6 +2,9 @@
 #pragma once
 #include <cstdint>
 
+// Sixteen copies of every operation would take longer to compile than all other sets together.
+#define FORETREE_UNROLL _Pragma("GCC unroll 1")
+
 namespace foretree::FORETREE_SET {
 
 constexpr int kWidth = 1;
