@@ -4,6 +4,7 @@
 #define FORETREE_TEXT(text) FORETREE_QUOTE(text)
 
 #include FORETREE_SET_HEADER
+#include "compute/experts.h"
 #include "compute/linear.h"
 
 #ifdef FORETREE_BASE
@@ -19,6 +20,7 @@ const Kernels& kernels() {
   static const Kernels table = [] {
     Kernels own = FORETREE_BASE::kernels();
     own.name = FORETREE_TEXT(FORETREE_SET), own.linear = linear<base_linear>;
+    own.experts = experts<linear<base_linear>>;
     return own;
   }();
   return table;
@@ -27,9 +29,12 @@ const Kernels& kernels() {
 }  // namespace foretree::FORETREE_SET
 #else
 #include "compute/attention.h"
+#include "compute/convolution.h"
 #include "compute/embed.h"
+#include "compute/gate.h"
 #include "compute/noise.h"
 #include "compute/rank.h"
+#include "compute/recurrence.h"
 #include "compute/sampling.h"
 
 namespace foretree::FORETREE_SET {
@@ -46,7 +51,11 @@ const Kernels& kernels() {
                                     sample,
                                     penalize,
                                     log_sum_exp,
-                                    likeliest};
+                                    likeliest,
+                                    gate,
+                                    experts<linear<float_linear>>,
+                                    convolve,
+                                    recur};
   return table;
 }
 

@@ -12,6 +12,9 @@ constexpr int kMaxGroup = 128;  // inputs that share a scale: 32, 64 or 128
 constexpr int kScaleRows = 2;   // of 32 bytes: the scales that follow a block's keys or values at int8
 constexpr int kMaxHead = 512;
 constexpr int kMaxRanks = 16;
+constexpr int kMaxTaps = 16;
+constexpr int kMaxSpan = 256;  // pending slots of a sequence with recurrent state
+constexpr int kMaxExperts = 1024;
 
 struct Pool {
   // Runs task(data, 0) to task(data, count - 1) in any order, on any threads, and waits.
@@ -63,6 +66,35 @@ struct AddNorm {
   float* output;
   const float* shift = nullptr;
   bool gelu = false;  // the exact form, applied before the residual is added
+  float scale = 1;    // of the sum
+};
+
+enum class GateActivation { kSigmoid, kSilu, kGelu };
+
+// output = input * activation(gates). With a gain, each group has an RMS norm before or after that.
+struct Gate {
+  const float *input, *gates;
+  int rows, size, gates_stride, group;
+  GateActivation activation;
+  bool one_for_group;  // or else a gate for each number
+  const float* gain;
+  bool norms_first;
+  float epsilon;
+  float* output;
+};
+
+// output = residual + the weighted sum of the chosen experts, each a SwiGLU MLP behind an RMS norm.
+struct Experts {
+  Matrix gate_up, down;  // the first expert's, which those of the others follow
+  int count, chosen;
+  const float *input, *residual;
+  int rows, size, inner;
+  float epsilon;
+  const float* logits;  // the router's
+  bool sigmoid;         // of each logit, or else their softmax
+  const float* bias;    // null, or added to those only to choose by
+  bool renormalises;    // so that the chosen experts' weights add up to 1
+  float* output;
 };
 
 struct Embed {
@@ -108,6 +140,49 @@ struct Commit {
   Cache cache;
   const int32_t* moves;  // (sequence, from, to), carried out in order
   int count;
+};
+
+// A pass as a recurrent layer sees it. The layer stashes what each pending slot would do to its state, and changes
+// the state only when it is told to replay slots, which it does before it takes the rows.
+struct Trees {
+  int count, span;                        // of sequences, and of pending slots in each
+  const int32_t *replay, *replay_counts;  // for each sequence: `span` slots, and how many of them count
+  int rows;
+  const int32_t *slots, *sequences, *lengths;  // as for attention
+  const uint8_t* mask;
+
+  __attribute__((always_inline)) int slot_of(int row) const { return slots[row] - lengths[sequences[row]]; }
+  // The row's last ancestor before this pending slot, or -1.
+  __attribute__((always_inline)) int before(int row, int slot) const {
+    while (--slot >= 0 && !mask[size_t(row) * span + slot]) {
+    }
+    return slot < 0 ? -1 : slot;
+  }
+};
+
+// silu(convolution(input) + bias); or, if `gated`, C * (convolution(B * u) + bias) of an input B, C, u.
+struct Convolution {
+  Trees trees;
+  float *tail, *stash;  // [sequence][taps - 1, oldest first][channel] and [sequence][slot][channel]
+  int taps, channels;
+  const float *weights, *bias;  // [tap][channel], and null or [channel]
+  const float* input;
+  int input_stride;
+  bool gated;
+  float* output;
+};
+
+// Gated DeltaNet if it `corrects`, and otherwise Mamba2. compute/recurrence.h has the formulas.
+struct Recurrence {
+  Trees trees;
+  float *state, *stash;  // [sequence][head][strip][key][32 values] and [sequence][head][slot][stash_stride]
+  int stash_stride;
+  int heads, key_heads, key_size, value_size;
+  bool corrects;
+  const float* input;      // each row's queries, keys and values
+  const float* gates;      // for each row and head: t before its bias and softplus; then any beta before its sigmoid
+  const float* constants;  // for each head: A, where a = exp(A t); then t's bias; then Mamba2's D, where o += D v
+  float* output;
 };
 
 // Ranks tokens by logit + temperature * noise; ties go to the lower id.
@@ -160,6 +235,10 @@ struct Kernels {
   float (*log_sum_exp)(const float* logits, int vocabulary);
   // The `count` highest logits' tokens, in order; ties go to the lower id. `count` is at most the vocabulary.
   void (*likeliest)(const float* logits, int vocabulary, int count, int32_t* tokens);
+  void (*gate)(const Gate&, const Pool&);
+  void (*experts)(const Experts&, const Pool&);
+  void (*convolve)(const Convolution&, const Pool&);
+  void (*recur)(const Recurrence&, const Pool&);
 };
 
 // The instruction sets that this CPU can run, fastest first; null past the last.

@@ -1,8 +1,9 @@
 """What each CPU operator computes, in standard ONNX. The kernels are tested against these definitions.
 
-Only the live rows are defined; a definition's outputs hold just those.
+Only the live rows are defined; a definition's outputs hold just those. formulas.py has the other operators, in NumPy.
 """
 
+import functools
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -28,6 +29,11 @@ def define(node: onnx.NodeProto, types: Types) -> list[onnx.NodeProto]:
     for value, name in zip(DEFINITIONS[node.op_type](ops, types, *node.input, **attributes), node.output, strict=True):
         ops.name(value, name)
     return ops.nodes
+
+
+def _padded(inputs: tuple[str, ...], count: int) -> list[str]:
+    """A node may leave its last optional inputs out."""
+    return [*inputs, *[""] * (count - len(inputs))]
 
 
 def _live(ops: Builder, rows: str, live: str) -> str:
@@ -66,14 +72,14 @@ def _normalised(ops: Builder, x: str, norm: str, epsilon: float) -> str:
 
 
 def _add_norm(ops: Builder, types: Types, *inputs: str, norm: int, epsilon: float, gelu: int) -> list[str]:
-    x, residual, live, picks, gain, shift = inputs
+    x, residual, live, picks, gain, shift, scale = _padded(inputs, 7)
     x = _normalised(ops, _live(ops, x, live), NORMS[norm], epsilon)
     x = ops.Mul(x, gain) if gain else x
     x = ops.Add(x, shift) if shift else x
     x = ops.Gelu(x) if gelu else x
     if residual:
         x = ops.Add(x, ops.Gather(residual, _live(ops, picks, live)) if picks else _live(ops, residual, live))
-    return [x]
+    return [ops.Mul(x, scale) if scale else x]
 
 
 def _linear(
@@ -151,23 +157,38 @@ def _attention(
     ops: Builder,
     types: Types,
     *inputs: str,
-    heads: int,
     head_size: int,
-    scale: float,
     epsilon: float,
-    cap: float,
-    window: int,
+    heads: int = 0,
+    scale: float = 1,
+    cap: float = 0,
+    window: int = 0,
+    norms_all_heads: int = 0,
+    norms_values: int = 0,
+    stores: bool = True,
 ) -> list[str]:
-    qkv, blocked, rope, positions, slots, sequences, lengths, mask, live, head_gains = inputs
+    """With no heads it only stores, and unless it `stores`, qkv has only queries."""
+    qkv, blocked, rope, positions, slots, sequences, lengths, mask, live, *optional = _padded(inputs, 12)
+    head_gains, query_scales, picks = optional
     cache, span = _PlainCache(ops, types, blocked), types[mask][1][1]
-    positions, slots, sequences = (ops.Cast(_live(ops, rows, live), to=INT64) for rows in (positions, slots, sequences))
-    all_heads = ops.Pad(ops.Reshape(_live(ops, qkv, live), [0, -1, head_size]), [0, 0, 0, 0, 0, cache.size - head_size])
-    queries, keys, values = ops.several("Split", 3, all_heads, [heads, cache.heads, cache.heads], axis=1)
+    positions, slots, sequences, mask = (
+        ops.Cast(ops.Gather(rows, _live(ops, picks, live)) if picks else _live(ops, rows, live), to=INT64)
+        for rows in (positions, slots, sequences, mask)
+    )
 
-    def rotated(head: str, kind: int) -> str:
+    def heads_at(first: int, count: int, norm: str, together: int = 0) -> str:
+        x = _columns(ops, _live(ops, qkv, live), first * head_size, (first + count) * head_size)
+        x = _normalised(ops, ops.Reshape(x, [0, 1 if together else count, -1]), norm, epsilon)
+        return ops.Reshape(x, [0, count, head_size])
+
+    def padded(head: str) -> str:
+        return ops.Pad(head, [0, 0, 0, 0, 0, cache.size - head_size])
+
+    def rotated(first: int, count: int, kind: int) -> str:
+        head = heads_at(first, count, "rms" if head_gains else "none", norms_all_heads)
         if head_gains:
-            head = _normalised(ops, _columns(ops, head, 0, head_size), "rms", epsilon)
-            head = ops.Pad(ops.Mul(head, ops.Gather(head_gains, kind)), [0, 0, 0, 0, 0, cache.size - head_size])
+            head = ops.Mul(head, ops.Gather(head_gains, np.arange(first, first + count) if norms_all_heads else kind))
+        head = padded(head)
         if not rope:
             return head
         pairs = types[rope][1][2]
@@ -180,25 +201,32 @@ def _attention(
         bound = 2.0**120 if cache.dtype == FLOAT else 65504.0
         return ops.Cast(ops.Cast(ops.Clip(x, -bound, bound), to=cache.dtype), to=FLOAT)
 
-    places = ops.Concat(ops.Unsqueeze(sequences, [1]), ops.Unsqueeze(slots, [1]), axis=1)
-    cache.put(places, as_stored(rotated(keys, 1)), as_stored(values))
+    if stores:
+        places = ops.Concat(ops.Unsqueeze(sequences, [1]), ops.Unsqueeze(slots, [1]), axis=1)
+        values = heads_at(heads + cache.heads, cache.heads, "rms" if norms_values else "none")
+        cache.put(places, as_stored(rotated(heads, cache.heads, 1)), as_stored(padded(values)))
+    if not heads:
+        return [cache.blocked()]
+    queries = rotated(0, heads, 0)
+    if query_scales:
+        queries = ops.Mul(queries, ops.Unsqueeze(ops.Gather(query_scales, positions), [1, 2]))
 
     # Column 0 of the widened mask stands for all committed slots, and the last for all beyond the span.
     past_length = ops.Sub(
         np.arange(cache.capacity), ops.Unsqueeze(ops.Gather(ops.Cast(lengths, to=INT64), sequences), [1])
     )
-    widened = ops.Pad(ops.Pad(ops.Cast(_live(ops, mask, live), to=FLOAT), [0, 1, 0, 0], 1.0), [0, 0, 0, 1])
+    widened = ops.Pad(ops.Pad(ops.Cast(mask, to=FLOAT), [0, 1, 0, 0], 1.0), [0, 0, 0, 1])
     seen = ops.GatherElements(widened, ops.Clip(ops.Add(past_length, 1), 0, span + 1), axis=1)
     if window:
         seen = ops.Where(ops.Greater(ops.CumSum(seen, 1, reverse=1), float(window)), 0.0, seen)
     attended = ops.Attention(
-        ops.Unsqueeze(rotated(queries, 0), [2]),
+        ops.Unsqueeze(queries, [2]),
         *(ops.Transpose(ops.Gather(half, sequences), perm=[0, 2, 1, 3]) for half in (cache.keys, cache.values)),
         ops.Unsqueeze(ops.Greater(seen, 0.0), [1, 2]),
         scale=scale,
         softcap=cap,
     )
-    return [ops.Flatten(_columns(ops, attended, 0, head_size)), cache.blocked()]
+    return [ops.Flatten(_columns(ops, attended, 0, head_size)), *([cache.blocked()] if stores else [])]
 
 
 def _commit(ops: Builder, types: Types, blocked: str, moves: str, live: str) -> list[str]:
@@ -233,6 +261,8 @@ DEFINITIONS: dict[str, Callable[..., list[str]]] = {
     "AddNorm": _add_norm,
     "Embed": _embed,
     "Attention": _attention,
+    "StoreKeys": _attention,
+    "SharedAttention": functools.partial(_attention, stores=False),
     "Commit": _commit,
     "Choose": _choose,
     "Rank": _rank,

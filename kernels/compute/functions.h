@@ -39,6 +39,14 @@ FORETREE_INLINE Lanes log(Lanes argument) {
       argument);
 }
 
+FORETREE_INLINE Lanes sigmoid(Lanes x) { return splat(1) / (splat(1) + exp(splat(0) - x)); }
+
+// log(1 + exp(x)). The second term gives back what the sum with 1 rounded away.
+FORETREE_INLINE Lanes softplus(Lanes x) {
+  const Lanes small = exp(splat(0) - abs(x)), sum = splat(1) + small;
+  return max(x, splat(0)) + (log(sum) + (small - (sum - splat(1))) / sum);
+}
+
 FORETREE_INLINE Lanes silu(Lanes x) { return x / (splat(1) + exp(splat(0) - x)); }
 
 // The tanh form, written as x times a sigmoid.

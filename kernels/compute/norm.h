@@ -39,7 +39,7 @@ inline void add_norm(const AddNorm& op) {
       if (op.shift) value = value + load_some(op.shift + i, count);
       if (op.gelu) value = exact_gelu(value);
       if (op.residual) value = value + load_some(op.residual + residual + i, count);
-      store_some(op.output + row * op.size + i, value, count);
+      store_some(op.output + row * op.size + i, value * splat(op.scale), count);
     }
   }
 }

@@ -3,6 +3,7 @@
 
 #include "ort/attention.h"
 #include "ort/operators.h"
+#include "ort/recurrent.h"
 #include "system.h"
 
 namespace foretree::ort {
@@ -63,9 +64,11 @@ CustomOp describe() {
 // Sessions only borrow the domain, so it lives as long as the process.
 Domain* make_domain(const Api* api) {
   static const CustomOp operators[] = {
-      describe<LinearOperator>(),    describe<AddNormOperator>(),   describe<EmbedOperator>(),
-      describe<AttentionOperator>(), describe<StoreKeysOperator>(), describe<SharedAttentionOperator>(),
-      describe<CommitOperator>(),    describe<ChooseOperator>(),    describe<RankOperator>()};
+      describe<LinearOperator>(),    describe<AddNormOperator>(),    describe<EmbedOperator>(),
+      describe<AttentionOperator>(), describe<StoreKeysOperator>(),  describe<SharedAttentionOperator>(),
+      describe<CommitOperator>(),    describe<ChooseOperator>(),     describe<RankOperator>(),
+      describe<GateOperator>(),      describe<ExpertsOperator>(),    describe<ConvolveOperator>(),
+      describe<RecurOperator>(),     describe<ReplayTailOperator>(), describe<ReplayStateOperator>()};
   Domain* domain = nullptr;
   check(api, CreateCustomOpDomain(api, "foretree.cpu", &domain));
   for (const CustomOp& op : operators) check(api, CustomOpDomain_Add(api, domain, &op));

@@ -1,5 +1,5 @@
 // Operands that several operators take, checked so that no graph or input can make a kernel leave its buffers.
-// tests/definitions.py defines what the operators compute.
+// tests/definitions.py and tests/formulas.py define what the operators compute.
 #pragma once
 #include <cstring>
 
@@ -20,8 +20,8 @@ inline const int32_t* indices(const Tensor& tensor, int count, int limit, const 
   return indices(tensor.as<int32_t>(), count, limit, complaint);
 }
 
-// Reads three inputs: values, scales and gain.
-inline Matrix next_matrix(Call& call) {
+// Reads three inputs: values, scales and gain. Of several matrices, one after another, it returns the first.
+inline Matrix next_matrix(Call& call, int count = 1) {
   const Tensor values = call.next(), scales = call.next();
   Matrix matrix = {};
   if (values.type == kFloat) {
@@ -36,7 +36,9 @@ inline Matrix next_matrix(Call& call) {
     matrix = {bits, values[0], inputs, group, values.data, scales.as<uint16_t>(), nullptr};
   }
   require(matrix.inputs % matrix.group == 0, "the weights are not padded to whole groups");
-  matrix.gain = call.next({matrix.inputs}, "the gain").as<float>();
+  require(matrix.panels % count == 0, "the weights do not fit the experts");
+  matrix.panels /= count;
+  matrix.gain = call.next({int64_t(count) * matrix.inputs}, "the gain").as<float>();
   return matrix;
 }
 

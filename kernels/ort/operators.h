@@ -53,7 +53,8 @@ struct LinearOperator {
 struct AddNormOperator {
   static constexpr const char* kName = "AddNorm";
   static constexpr Input kInputs[] = {
-      {kFloat}, {kFloat, kOptional}, {kInt32}, {kInt32, kOptional}, {kFloat, kOptional}, {kFloat, kOptional}};
+      {kFloat},           {kFloat, kOptional}, {kInt32}, {kInt32, kOptional}, {kFloat, kOptional}, {kFloat, kOptional},
+      {kFloat, kOptional}};
   static constexpr Type kOutputs[] = {kFloat};
   AddNorm settings = {};
 
@@ -76,8 +77,72 @@ struct AddNormOperator {
     }
     op.gain = call.next({op.size}, "the gain").as<float>();
     op.shift = call.next({op.size}, "the shift").as<float>();
+    if (const float* scale = call.next({1}, "the scale").as<float>()) op.scale = *scale;
     op.output = call.output<float>(0, {input[0], op.size});
     kernels.add_norm(op);
+  }
+};
+
+struct GateOperator {
+  static constexpr const char* kName = "Gate";
+  static constexpr Input kInputs[] = {{kFloat}, {kFloat}, {kInt32}, {kFloat, kOptional}};
+  static constexpr Type kOutputs[] = {kFloat};
+  Gate settings = {};
+  int first;  // column of the gates
+
+  explicit GateOperator(const Attributes& attributes) : first(attributes.integer("first", 0, kMaxSize)) {
+    settings.group = attributes.integer("group", 1, kMaxSize);
+    settings.activation = GateActivation(attributes.integer("activation", 0, int(GateActivation::kGelu)));
+    settings.one_for_group = attributes.integer("one_for_group", 0, 1);
+    settings.norms_first = attributes.integer("norms_first", 0, 1), settings.epsilon = attributes.real("epsilon");
+  }
+
+  void run(Call& call, const Kernels& kernels) const {
+    Gate op = settings;
+    const Tensor input = call.next({kAnySize, kAnySize}, "the input"),
+                 gates = call.next({input[0], kAnySize}, "the gates");
+    op.size = input[1], op.gates_stride = gates[1];
+    require(op.size % op.group == 0 && first + op.size / (op.one_for_group ? op.group : 1) <= gates[1],
+            "the gates do not fit the input");
+    op.input = input.as<float>(), op.gates = gates.as<float>() + first;
+    op.rows = call.next_live(input[0]);
+    op.gain = call.next({op.size}, "the gain").as<float>();
+    op.output = call.output<float>(0, {input[0], op.size});
+    kernels.gate(op, call.pool());
+  }
+};
+
+struct ExpertsOperator {
+  static constexpr const char* kName = "Experts";
+  static constexpr Input kInputs[] = {{kFloat},           {kFloat}, {kFloat}, {kInt32},           {kAny},
+                                      {kHalf, kOptional}, {kFloat}, {kAny},   {kHalf, kOptional}, {kFloat},
+                                      {kFloat, kOptional}};
+  static constexpr Type kOutputs[] = {kFloat};
+  Experts settings = {};
+
+  explicit ExpertsOperator(const Attributes& attributes) {
+    settings.count = attributes.integer("count", 1, kMaxExperts);
+    settings.chosen = attributes.integer("chosen", 1, settings.count);
+    settings.inner = attributes.integer("inner", 1, kMaxSize), settings.epsilon = attributes.real("epsilon");
+    settings.sigmoid = attributes.integer("sigmoid", 0, 1);
+    settings.renormalises = attributes.integer("renormalises", 0, 1);
+  }
+
+  void run(Call& call, const Kernels& kernels) const {
+    Experts op = settings;
+    const Tensor input = call.next({kAnySize, kAnySize}, "the input");
+    op.input = input.as<float>(), op.size = input[1];
+    op.residual = call.next({input[0], op.size}, "the residual").as<float>();
+    op.logits = call.next({input[0], op.count}, "the router's logits").as<float>();
+    op.rows = call.next_live(input[0]);
+    require(int64_t(op.rows) * op.chosen <= kMaxSize, "too many rows");
+    op.gate_up = next_matrix(call, op.count), op.down = next_matrix(call, op.count);
+    require(op.size <= op.gate_up.inputs && (op.inner + kPanel / 2 - 1) / (kPanel / 2) == op.gate_up.panels &&
+                op.inner <= op.down.inputs && (op.size + kPanel - 1) / kPanel == op.down.panels,
+            "the weights do not fit the input and output");
+    op.bias = call.next({op.count}, "the bias").as<float>();
+    op.output = call.output<float>(0, {input[0], op.size});
+    kernels.experts(op, call.pool());
   }
 };
 

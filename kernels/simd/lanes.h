@@ -196,13 +196,15 @@ FORETREE_INLINE Lanes exchange(Lanes x) {
   return result;
 }
 
+FORETREE_INLINE float first_lane(Lanes x) { return read<float>(&x.part[0]); }
+
 template <class Combine>
 FORETREE_INLINE float reduce(Lanes x, Combine combine) {
   x = combine(x, exchange<8>(x));
   x = combine(x, exchange<4>(x));
   x = combine(x, exchange<2>(x));
   x = combine(x, exchange<1>(x));
-  return read<float>(&x.part[0]);
+  return first_lane(x);
 }
 FORETREE_INLINE float sum_of(Lanes x) {
   return reduce(x, [](Lanes a, Lanes b) { return a + b; });

@@ -3,6 +3,7 @@
 // Buffers have exactly their size, so that a sanitizer sees any access past the end.
 #include <cstdio>
 #include <cstring>
+#include <utility>
 #include <vector>
 
 #include "kernels.h"
@@ -48,12 +49,12 @@ struct RandomMatrix {
   vector<uint16_t> scales;
   Matrix matrix;
 
-  RandomMatrix(Random& random, int bits, int panels, int inputs, int group) {
-    const size_t count = size_t(panels) * kPanel * inputs;
+  RandomMatrix(Random& random, int bits, int panels, int inputs, int group, int experts = 1) {
+    const size_t count = size_t(experts) * panels * kPanel * inputs;
     if (bits == 32) floats = random.floats(count, 1);
     if (bits == 8) levels = random.many<int8_t>(count, [&] { return int(random.bits() % 255) - 127; });
     if (bits == 4) levels = random.many<int8_t>(count / 2, [&] { return random.bits(); });
-    scales = random.halves(count / group), gain = random.floats(inputs, 0.01f);
+    scales = random.halves(count / group), gain = random.floats(experts * inputs, 0.01f);
     const void* values = bits == 32 ? static_cast<const void*>(floats.data()) : levels.data();
     matrix = {bits, panels, inputs, group, values, scales.data(), gain.data()};
   }
@@ -205,6 +206,125 @@ void long_attention(const Kernels& kernels, const Pool& pool, Random& random, Ha
   }
 }
 
+// Storing alone, and then attending alone under a mask that lets rows see later ones.
+void split_attention(const Kernels& kernels, const Pool& pool, Random& random, Hash& hash) {
+  constexpr int kRows = 5, kHeads = 4, kKeyHeads = 2, kSize = 21, kUnread = 3;
+  for (const bool all : {false, true}) {
+    auto cache = random.halves(2 * kKeyHeads * 2 * kBlock * kBlock);
+    const vector<int32_t> slots = {30, 31, 32, 33, 34}, sequences(kRows), lengths = {30};
+    const auto mask = random.many<uint8_t>(kRows * kRows, [&] { return random.bits() % 2; });
+    const auto qkv = random.floats(kRows * (kHeads * kSize + kUnread), 3), rope = random.floats(35 * 2 * 7, 1);
+    const auto gains = random.floats((all ? kHeads : 2) * kSize, 1), scales = random.floats(35, 2);
+    vector<float> output(kRows * kHeads * kSize);
+    Attention op = {};
+    op.cache = {cache.data(), 16, 2, kKeyHeads, kBlock}, op.qkv = qkv.data(), op.unread = kUnread;
+    op.rows = kRows, op.head_size = kSize, op.scale = 0.2f, op.rope = rope.data(), op.pairs = 7;
+    op.positions = op.slots = slots.data(), op.sequences = sequences.data(), op.lengths = lengths.data();
+    op.head_gains = gains.data(), op.epsilon = 1e-6f, op.norms_all_heads = all, op.norms_values = !all;
+    kernels.attention(op, pool);
+    op.heads = kHeads, op.shares_cache = true, op.query_scales = scales.data();
+    op.mask = mask.data(), op.span = kRows, op.output = output.data();
+    kernels.attention(op, pool);
+    hash.add(cache), hash.add(output);
+  }
+}
+
+void gate(const Kernels& kernels, const Pool& pool, Random& random, Hash& hash) {
+  for (const auto activation : {GateActivation::kSigmoid, GateActivation::kSilu, GateActivation::kGelu}) {
+    for (int form = 0; form < 4; ++form) {
+      const int rows = form ? 2 : 40, group = 37, size = 3 * group, stride = form == 3 ? 3 : size;
+      const auto input = random.floats(rows * size, 4), gates = random.floats(rows * stride, 9);
+      const auto gain = random.floats(size, 1);
+      vector<float> output(input.size());
+      kernels.gate({input.data(), gates.data(), rows, size, stride, group, activation, form == 3,
+                    form % 3 ? gain.data() : nullptr, form == 1, 1e-6f, output.data()},
+                   pool);
+      hash.add(output);
+    }
+  }
+}
+
+void experts(const Kernels& kernels, const Pool& pool, Random& random, Hash& hash) {
+  constexpr int kCount = 19, kSize = 70, kInner = 21;
+  for (const int bits : {4, 8, 32}) {
+    const RandomMatrix gate_up(random, bits, 2, 96, 32, kCount), down(random, bits, 3, 32, 32, kCount);
+    for (const int rows : {0, 1, 2, 15}) {
+      const auto input = random.floats(rows * kSize, 4), residual = random.floats(rows * kSize, 1e-3f);
+      const auto logits = random.floats(rows * kCount, 3), bias = random.floats(kCount, 0.3f);
+      vector<float> output(input.size());
+      kernels.experts({gate_up.matrix, down.matrix, kCount, 4, input.data(), residual.data(), rows, kSize, kInner,
+                       1e-6f, logits.data(), bits == 8, rows == 1 ? nullptr : bias.data(), rows != 2, output.data()},
+                      pool);
+      hash.add(output);
+    }
+  }
+}
+
+// Calls pass(trees) for three passes over two sequences' random trees. The second grows the first's trees,
+// and the third replays a path of each before it starts anew.
+constexpr int kSpan = 12;
+template <class Pass>
+void for_each_pass(Random& random, Pass pass) {
+  vector<uint8_t> paths(2 * kSpan * kSpan);
+  vector<int32_t> replay(2 * kSpan), counts(2);
+  const vector<int32_t> lengths = {0, 7};
+  for (const auto& [first, end] : {std::pair{0, 8}, {8, kSpan}, {0, 3}}) {
+    vector<int32_t> slots, sequences;
+    vector<uint8_t> mask;
+    for (int at = 2 * first; at < 2 * end; ++at) {
+      const int slot = at / 2, sequence = at % 2, parent = slot - 1 - int(random.bits() % (sequence ? 2 : 4));
+      uint8_t* path = &paths[at * kSpan];
+      for (int i = 0; i < kSpan; ++i)
+        path[i] = i == slot || (parent >= 0 && paths[(2 * parent + sequence) * kSpan + i]);
+      slots.push_back(lengths[sequence] + slot), sequences.push_back(sequence);
+      mask.insert(mask.end(), path, path + kSpan);
+    }
+    pass(Trees{2, kSpan, replay.data(), counts.data(), int(slots.size()), slots.data(), sequences.data(),
+               lengths.data(), mask.data()});
+    for (int i = 0; end == kSpan && i < 2 * kSpan; ++i) {
+      if (mask[mask.size() - 2 * kSpan + i]) replay[i / kSpan * kSpan + counts[i / kSpan]++] = i % kSpan;
+    }
+  }
+}
+
+void convolve(const Kernels& kernels, const Pool& pool, Random& random, Hash& hash) {
+  for (const int taps : {2, 4, 7}) {
+    const int channels = taps == 4 ? 1061 : 37, stride = taps == 4 ? channels : 3 * channels;
+    auto tail = random.floats(2 * (taps - 1) * channels, 1), stash = random.floats(2 * kSpan * channels, 1);
+    const auto weights = random.floats(taps * channels, 1), bias = random.floats(channels, 1);
+    for_each_pass(random, [&](const Trees& trees) {
+      const auto input = random.floats(trees.rows * stride, 3);
+      vector<float> output(trees.rows * channels);
+      kernels.convolve({trees, tail.data(), stash.data(), taps, channels, weights.data(),
+                        taps == 2 ? nullptr : bias.data(), input.data(), stride, taps != 4, output.data()},
+                       pool);
+      hash.add(output), hash.add(tail);
+    });
+  }
+}
+
+void recur(const Kernels& kernels, const Pool& pool, Random& random, Hash& hash) {
+  constexpr int kHeads = 4, kKeyHeads = 2;
+  for (const bool corrects : {false, true}) {
+    for (const auto& sizes : {std::pair{21, 70}, {8, 3}, {3, 160}}) {
+      const int keys = sizes.first, values = sizes.second, columns = (values + kPanel - 1) / kPanel * kPanel;
+      const int stride = columns + keys + 1;
+      auto state = random.floats(2 * kHeads * columns * keys, 1), stash = random.floats(2 * kHeads * kSpan * stride, 1);
+      auto constants = random.floats((3 - corrects) * kHeads, 1);
+      for (int head = 0; head < kHeads; ++head) constants[head] = -0.1f - 2 * head * head;
+      for_each_pass(random, [&](const Trees& trees) {
+        const auto input = random.floats(trees.rows * (2 * kKeyHeads * keys + kHeads * values), 2);
+        const auto gates = random.floats(trees.rows * kHeads * (1 + corrects), 4);
+        vector<float> output(trees.rows * kHeads * values);
+        kernels.recur({trees, state.data(), stash.data(), stride, kHeads, kKeyHeads, keys, values, corrects,
+                       input.data(), gates.data(), constants.data(), output.data()},
+                      pool);
+        hash.add(output), hash.add(state);
+      });
+    }
+  }
+}
+
 void sampling(const Kernels& kernels, const Pool&, Random& random, Hash& hash) {
   for (const int vocabulary : {3, 130, 5001}) {
     auto logits = random.floats(vocabulary, 6);
@@ -260,7 +380,12 @@ int main(int count, char** arguments) {
                {"extreme_linear", extreme_linear},
                {"int8_attention", int8_attention},
                {"long_attention", long_attention},
-               {"sampling", sampling}};
+               {"sampling", sampling},
+               {"split_attention", split_attention},
+               {"gate", gate},
+               {"experts", experts},
+               {"convolve", convolve},
+               {"recur", recur}};
   int failures = 0;
   for (int index = 0; const Kernels* kernels = supported_kernels(index); ++index) std::printf("# %s\n", kernels->name);
   for (const auto& [name, run] : cases) {

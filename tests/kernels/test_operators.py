@@ -1,76 +1,10 @@
 """Each operator, under each instruction set, against its definition in standard ONNX."""
 
 import numpy as np
-import onnx
 import pytest
-from onnx import helper
+from nodes import USUAL, attention_inputs, check, ints, matrix, normal, run
 
-from definitions import define
-from foretree import kernels
 from foretree.kernels import layout
-from foretree.runtime.engines.cpu import kernel_session_options
-from foretree.runtime.engines.ort import onnxruntime
-
-OUTPUTS = {"Attention": 2, "Rank": 2}
-
-
-def session_for(op_type, inputs, attributes, defined):
-    names = ["" if value is None else name for name, value in inputs.items()]
-    given = {name: value for name, value in inputs.items() if value is not None}
-    types = {name: (helper.np_dtype_to_tensor_dtype(value.dtype), value.shape) for name, value in given.items()}
-    outputs = [f"out{index}" for index in range(OUTPUTS.get(op_type, 1))]
-    node = helper.make_node(op_type, names, outputs, domain=layout.DOMAIN, **attributes)
-    ports = [helper.make_tensor_value_info(name, *kind) for name, kind in types.items()]
-    results = [onnx.ValueInfoProto(name=name) for name in outputs]
-    graph = helper.make_graph(define(node, types) if defined else [node], "test", ports, results)
-    opsets = [helper.make_opsetid("", 24)] + ([] if defined else [helper.make_opsetid(layout.DOMAIN, 1)])
-    model = helper.make_model(graph, opset_imports=opsets, ir_version=11)
-    options = onnxruntime.SessionOptions() if defined else kernel_session_options(threads=2)
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(model.SerializeToString(), options), given
-
-
-def run(op_type, inputs, defined=False, **attributes):
-    session, given = session_for(op_type, inputs, attributes, defined)
-    return session.run(None, given)
-
-
-@pytest.fixture
-def check(monkeypatch):
-    """Asserts that all instruction sets agree bit for bit, and with the definition to within rounding."""
-
-    def check(op_type, inputs, tolerance=1e-5, **attributes):
-        expected, results = run(op_type, inputs, defined=True, **attributes), []
-        for name in kernels.instruction_sets():
-            monkeypatch.setenv("FORETREE_ISA", name)
-            outputs = run(op_type, inputs, **attributes)
-            results.append([ours[: len(truth)] for ours, truth in zip(outputs, expected, strict=True)])
-        for ours, truth in zip(results[0], expected, strict=True):
-            assert truth.size and ours.dtype == truth.dtype
-            bound = tolerance * np.abs(np.float64(truth[np.isfinite(truth)])).max() if truth.dtype.kind == "f" else 0
-            np.testing.assert_allclose(ours, truth, rtol=0, atol=bound)
-        assert len({b"".join(output.tobytes() for output in outputs) for outputs in results}) == 1
-        return results[0]
-
-    return check
-
-
-def ints(*values):
-    return np.array(values, np.int32)
-
-
-def normal(random, *shape):
-    return random.standard_normal(shape, np.float32)
-
-
-def matrix(random, bits, columns, inputs):
-    group = layout.group_size(inputs)
-    shape = layout.round_up(columns, layout.PANEL), layout.round_up(inputs, group)
-    levels = {4: random.integers(-8, 8, shape), 8: random.integers(-127, 128, shape), 32: normal(random, *shape)}[bits]
-    scales = layout.pack_scales(normal(random, shape[0], shape[1] // group) / 2**bits) if bits < 32 else None
-    # Small whole numbers make the Hadamard transform exact, so that no input rounds to another level.
-    gain = random.integers(1, 4, shape[1]).astype(np.float32) / 64
-    return {"values": layout.pack_values(levels, bits), "scales": scales, "gain": gain}
 
 
 def linear_inputs(random, bits, rows, inputs, columns):
@@ -85,14 +19,14 @@ PLAIN = {"norm": 0, "epsilon": 0.0, "activation": 0}
 @pytest.mark.parametrize("bits", [4, 8, 32])
 @pytest.mark.parametrize("rows", [1, 2, 5, 7, 9, 12, 13, 37])
 @pytest.mark.parametrize(("inputs", "columns"), [(7, 5), (192, 96), (1024, 330)])
-def test_linear(check, bits, rows, inputs, columns):
+def test_linear(bits, rows, inputs, columns):
     check("Linear", linear_inputs(np.random.default_rng(rows), bits, rows, inputs, columns), columns=columns, **PLAIN)
 
 
 @pytest.mark.parametrize("bits", [4, 8, 32])
 @pytest.mark.parametrize("activation", range(len(layout.ACTIVATIONS)))
 @pytest.mark.parametrize("norm", range(len(layout.NORMS)))
-def test_linear_with_everything_fused(check, bits, activation, norm):
+def test_linear_with_everything_fused(bits, activation, norm):
     random = np.random.default_rng(0)
     packed = 96 if layout.ACTIVATIONS[activation].endswith("glu") else 64
     inputs = linear_inputs(random, bits, 6, 200, packed)
@@ -110,18 +44,19 @@ def test_linear_with_everything_fused(check, bits, activation, norm):
 
 @pytest.mark.parametrize("norm", range(len(layout.NORMS)))
 @pytest.mark.parametrize("picks", [None, ints(4, 0, 99)])
-def test_add_norm(check, norm, picks):
+def test_add_norm(norm, picks):
     random = np.random.default_rng(0)
     inputs = {"x": normal(random, 3, 37) + 1, "residual": normal(random, 5, 37), "live": ints(2), "picks": picks}
     inputs |= {"gain": normal(random, 37) if norm else None, "shift": None}
     check("AddNorm", inputs, norm=norm, epsilon=0.1, gelu=0)
     alone = {"residual": None, "picks": None, "gain": 3 * normal(random, 37), "shift": normal(random, 37)}
     check("AddNorm", inputs | alone, norm=norm, epsilon=0.1, gelu=1)
+    check("AddNorm", inputs | {"scale": np.float32([-0.3])}, norm=norm, epsilon=0.1, gelu=0)
 
 
 @pytest.mark.parametrize(("bits", "level"), [(4, 7), (4, -8), (8, 127), (8, -127)])
 @pytest.mark.parametrize(("sign", "rows"), [(1, 3), (-1, 8)])
-def test_extreme_products_do_not_saturate(check, bits, level, sign, rows):
+def test_extreme_products_do_not_saturate(bits, level, sign, rows):
     inputs = linear_inputs(np.random.default_rng(0), bits, rows, 128, 32)
     inputs["values"] = layout.pack_values(np.full((32, 128), level), bits)
     inputs["x"][:] = 0
@@ -131,39 +66,9 @@ def test_extreme_products_do_not_saturate(check, bits, level, sign, rows):
 
 @pytest.mark.parametrize("bits", [4, 8, 32])
 @pytest.mark.parametrize("size", [20, 192, 256])
-def test_embed(check, bits, size):
+def test_embed(bits, size):
     table = matrix(np.random.default_rng(size), bits, 70, size)
     check("Embed", {"tokens": ints(0, 69, 17, 32, -5)} | table | {"live": ints(4)}, columns=size)
-
-
-def attention_inputs(random, dtype, heads, kv_heads, size, counts, lengths, pairs=None):
-    rows, span = sum(counts), 48
-    mask, positions, slots, sequences = np.zeros((rows + 1, span), np.bool_), [], [], []
-    for sequence, (count, length) in enumerate(zip(counts, lengths, strict=True)):
-        first = len(slots)
-        for column in range(count):
-            if column:
-                mask[first + column] = mask[first + random.integers(max(0, column - 3), column)]
-            mask[first + column, column] = True
-            positions.append(length + mask[first + column].sum() - 1)
-            slots.append(length + column)
-            sequences.append(sequence)
-    cache = normal(random, len(counts), 4, *layout.cache_shape(kv_heads, size)[2:]).astype(dtype)
-    return {
-        "qkv": normal(random, rows + 1, (heads + 2 * kv_heads) * size),
-        "cache": cache,
-        "rope": normal(random, 128, 2, pairs or size // 2),
-        "positions": ints(*positions, -1),
-        "slots": ints(*slots, -1),
-        "sequences": ints(*sequences, -1),
-        "lengths": ints(*lengths),
-        "mask": mask,
-        "live": ints(rows),
-        "head_gains": None,
-    }
-
-
-USUAL = {"epsilon": 0.0, "cap": 0.0, "window": 0}
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
@@ -171,14 +76,14 @@ USUAL = {"epsilon": 0.0, "cap": 0.0, "window": 0}
     ("heads", "kv_heads", "size", "pairs"), [(2, 2, 8, 4), (9, 3, 64, 32), (16, 16, 32, 16), (4, 1, 80, 20)]
 )
 @pytest.mark.parametrize(("counts", "lengths"), [([1], [0]), ([1], [127]), ([9], [30]), ([40, 0, 3], [64, 5, 17])])
-def test_attention(check, dtype, heads, kv_heads, size, pairs, counts, lengths):
+def test_attention(dtype, heads, kv_heads, size, pairs, counts, lengths):
     inputs = attention_inputs(np.random.default_rng(size), dtype, heads, kv_heads, size, counts, lengths, pairs)
     check("Attention", inputs, heads=heads, head_size=size, scale=size**-0.5, **USUAL)
 
 
 @pytest.mark.parametrize("window", [1, 3, 17, 32, 70, 500])
 @pytest.mark.parametrize("rotary", [True, False])
-def test_attention_with_a_window_a_cap_and_head_norms(check, window, rotary):
+def test_attention_with_a_window_a_cap_and_head_norms(window, rotary):
     random = np.random.default_rng(window)
     inputs = attention_inputs(random, np.float32, 4, 2, 24, [45, 2], [75, 0]) | {"head_gains": normal(random, 2, 24)}
     inputs |= {} if rotary else {"rope": None}
@@ -215,7 +120,7 @@ def test_a_hidden_row_cannot_poison_the_others(at_int8):
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
-def test_commit(check, dtype):
+def test_commit(dtype):
     cache = normal(np.random.default_rng(0), 2, 3, *layout.cache_shape(3, 40)[2:]).astype(dtype)
     moves = np.array([[0, 31, 30], [0, 40, 31], [1, 95, 0], [9, 9, 9]], np.int32)
     (moved,) = check("Commit", {"cache": cache, "moves": moves, "live": ints(3)}, tolerance=0)
@@ -231,7 +136,7 @@ def choice_inputs(logits_width, noise_width):
 
 
 @pytest.mark.parametrize("widths", [(5, 5), (1000, 1000), (300, 257), (257, 300)])
-def test_choose_and_rank(check, widths):
+def test_choose_and_rank(widths):
     assert check("Choose", choice_inputs(*widths))[0][0] == 2
     check("Rank", choice_inputs(*widths), ranks=4, sharpness=1.5)
 
