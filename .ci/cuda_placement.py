@@ -64,7 +64,7 @@ def tiny_bundles(work: Path) -> Iterator[Path]:
     for quant in "int4", "int8":
         yield export(llama, work / f"llama-{quant}-fp16", quant=quant, backend="cuda", progress=False)
     target = support.save(heads.deep_model(), work / "deep")
-    for kind in "eagle3", "eagle", "medusa", "mlp":
+    for kind in "eagle3", "eagle", "medusa", "mlp", "dspark-speculators":
         head = heads.save_head(kind, work / kind)
         yield export(target, work / f"{kind}-int4-fp16", draft=head, backend="cuda", progress=False)
 

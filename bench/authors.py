@@ -3,7 +3,8 @@
     pip install speculators && pip install --no-deps ibm-fms
     PYTHONPATH=tests python bench/authors.py FOLDER
 
-FOLDER holds checkouts of SafeAILab/EAGLE, FasterDecoding/Medusa and foundation-model-stack/fms-extras.
+FOLDER holds checkouts of SafeAILab/EAGLE, FasterDecoding/Medusa, foundation-model-stack/fms-extras, z-lab/dflash and
+deepseek-ai/DeepSpec.
 With --head, a head that `foretree train` wrote is also loaded by that code, with no tensor missing or left over.
 """
 
@@ -15,12 +16,13 @@ import math
 import os
 import sys
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import block_authors
 import safetensors.torch
 import torch
+from block_authors import Reference
 
 import heads
 import support
@@ -29,7 +31,6 @@ from foretree.export import export
 TOLERANCE = 1e-3
 
 Tensors = dict[str, torch.Tensor]
-Reference = Callable[[list[int], list[int]], torch.Tensor]
 
 
 def eagle_module(config: dict[str, Any], tensors: Tensors, third: bool) -> Any:
@@ -131,6 +132,7 @@ REFERENCES = {
     "medusa": medusa,
     "mlp": mlp,
     "mlp-tied": mlp,
+    **block_authors.REFERENCES,
 }
 
 
@@ -140,6 +142,9 @@ def load_trained(folder: Path) -> Any:
         tensors = torch.load(folder / "medusa_lm_head.pt", weights_only=True)
         return medusa_module(tensors, config["medusa_num_heads"], config["medusa_num_layers"])
     tensors = safetensors.torch.load_file(folder / "model.safetensors")
+    if config.get("speculators_model_type") == "dspark":
+        build = importlib.import_module("speculators.models.dspark").DSparkDraftModel
+        return block_authors.loaded(build(build.config_class(**config)), tensors)
     return mlp_module(config, tensors) if "n_predict" in config else eagle_module(config, tensors, third=True)
 
 
@@ -149,14 +154,14 @@ def main() -> None:
     parser.add_argument("--only", nargs="*", choices=REFERENCES, default=list(REFERENCES))
     parser.add_argument("--head", type=Path, action="append", default=[])
     args = parser.parse_args()
-    sys.path[:0] = [os.fspath(args.folder / name) for name in ("Medusa", "EAGLE", "fms-extras")]
+    sys.path[:0] = [os.fspath(args.folder / name) for name in ("Medusa", "EAGLE", "fms-extras", "dflash", "DeepSpec")]
     torch.compiler.set_stance("force_eager")
     errors = {}
     with tempfile.TemporaryDirectory() as folder:
         work, target = Path(folder), heads.deep_model()
         checkpoint = support.save(target, work / "target")
         for kind in args.only:
-            head = heads.save_head(kind, work / kind)
+            head = heads.save_head(kind, work / kind, **block_authors.CHANGES.get(kind, {}))
             bundle = export(checkpoint, work / "bundle", draft=head, quant="none", progress=False)
             errors[kind] = heads.error_over_rounds(bundle, REFERENCES[kind](kind, target))
             print(f"{kind:20} differs by at most {errors[kind]:.1e}", flush=True)

@@ -6,9 +6,11 @@ from torch import Tensor
 from foretree.graphs.choosing import RANKS, choice_ports, rank
 from foretree.graphs.decoding import GUESSES, ROW_PORTS, cache_ports, commit_graph, rows_of
 from foretree.graphs.signature import Port, Signature, integers
+from foretree.kernels.layout import PANEL
 from foretree.models.causal import CausalModel
 from foretree.models.heads.base import Head, LayerHead, StagedHead
-from foretree.runtime.bundle.constants import UPDATED
+from foretree.models.heads.block import BlockHead
+from foretree.runtime.bundle.constants import MAX_PICKS, UPDATED
 
 
 def head_graphs(target: CausalModel, head: Head) -> dict[str, Signature]:
@@ -16,6 +18,10 @@ def head_graphs(target: CausalModel, head: Head) -> dict[str, Signature]:
         return {"draft": _layer_graph(target, head), "draft_commit": commit_graph(head.dimensions)}
     if isinstance(head, StagedHead):
         return {f"stage_{index}": _stage_graph(target, head, index) for index in range(head.stages)}
+    if isinstance(head, BlockHead):
+        graphs = {"draft": _block_graph(target, head), "draft_context": _context_graph(target, head)}
+        graphs |= {"draft_markov": _markov_graph(target, head)} if head.markov_head else {}
+        return graphs | {"draft_commit": commit_graph(head.dimensions)}
     return {}
 
 
@@ -41,3 +47,47 @@ def _stage_graph(target: CausalModel, head: StagedHead, index: int) -> Signature
     inputs = {"tokens": integers("picked"), "states": Port(torch.float32, ("picked", head.stage_input(index)))}
     outputs = [*GUESSES, *(["next_states"] if passes_on else [])]
     return Signature(inputs | choice_ports(head.dimensions.vocabulary), outputs, compute, target)
+
+
+def _context_graph(target: CausalModel, head: BlockHead) -> Signature:
+    """The target's states in; their keys and values go into the caches."""
+    caches = cache_ports(head.dimensions)
+
+    def compute(inputs: dict[str, Tensor]) -> list[Tensor]:
+        return head.store_context(rows_of(inputs), inputs["states"], [inputs[name] for name in caches])
+
+    inputs = ROW_PORTS | caches | {"states": Port(torch.float32, ("rows", head.state_size))}
+    return Signature(inputs, [name + UPDATED for name in caches], compute, target)
+
+
+def _block_graph(target: CausalModel, head: BlockHead) -> Signature:
+    """With a Markov head, ranking waits for the parents' tokens."""
+    caches = cache_ports(head.dimensions)
+
+    def compute(inputs: dict[str, Tensor]) -> list[Tensor]:
+        causal_mask, own = inputs.get("window_mask", inputs["mask"]), [inputs[name] for name in caches]
+        logits, updated, _ = head(target, rows_of(inputs), causal_mask, own, inputs["wanted"])
+        return [*(() if head.markov_head else rank(logits, inputs, RANKS)), logits, *updated]
+
+    inputs = ROW_PORTS | caches | _wanted_port(head)
+    inputs |= {"window_mask": ROW_PORTS["mask"]} if head.dimensions.window else {}
+    inputs |= {} if head.markov_head else choice_ports(head.dimensions.vocabulary)
+    outputs = ["logits"] if head.markov_head else GUESSES
+    return Signature(inputs, [*outputs, *(name + UPDATED for name in caches)], compute, target)
+
+
+def _markov_graph(target: CausalModel, head: BlockHead) -> Signature:
+    """A row is a parent: its token, and the row of the block's logits (`states`) that scores its children."""
+    vocabulary = head.dimensions.vocabulary
+
+    def compute(inputs: dict[str, Tensor]) -> list[Tensor]:
+        logits = head.after(*(inputs[name] for name in ("tokens", "states", "picks", "live_picks", "wanted")))
+        return [*rank(logits, inputs, RANKS), logits]
+
+    inputs = {"tokens": integers("picked"), "picks": integers("picked")}
+    inputs["states"] = Port(torch.float32, (MAX_PICKS, vocabulary))
+    return Signature(inputs | _wanted_port(head) | choice_ports(vocabulary), GUESSES, compute, target)
+
+
+def _wanted_port(head: Head) -> dict[str, Port]:
+    return {"wanted": Port(torch.bool, (-(-head.dimensions.vocabulary // PANEL),))}

@@ -12,6 +12,7 @@ import torch
 import transformers
 from torch.nn import functional
 
+import blocks
 import foretree
 from foretree.runtime.model import internals_of
 from support import CONTEXT, VOCABULARY, RandomTrees, random_tokens, save, tiny_model
@@ -54,7 +55,7 @@ CONFIGS = {
     "mlp": MLP | {"inner_dim": 80},
     "mlp-tied": MLP | {"inner_dim": 0, "tie_weights": True, "scale_input": True},
 }
-KINDS = [*CONFIGS, "pard"]
+KINDS = [*CONFIGS, "pard", *blocks.EXPORTED]
 
 
 def deep_model(**changes):
@@ -117,6 +118,8 @@ def random_tensors(kind):
 
 
 def save_head(kind, folder, tensors=None, **changes):
+    if kind in blocks.CONFIGS:
+        return blocks.save_head(kind, folder, tensors, **changes)
     if kind == "pard":
         return save(tiny_model(3, pard_token=MASK, spd_type="pard", **changes), folder)
     folder.mkdir(parents=True, exist_ok=True)
@@ -238,6 +241,8 @@ def _pard(kind, target):
 
 def reference_for(kind, target):
     """A function from the committed tokens and a guessed path to the draft's logits after it."""
+    if kind in blocks.CONFIGS:
+        return blocks.reference_for(kind, target)
     return {"eagle3": _eagle3, "eagle": _eagle, "medusa": _medusa, "mlp": _mlp, "pard": _pard}[kind.split("-")[0]](
         kind, target
     )

@@ -3,7 +3,7 @@
 import os
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -11,10 +11,12 @@ from numpy.typing import NDArray
 
 from foretree.export.checkpoint.files import Checkpoint
 from foretree.export.checkpoint.source import SourceModel, spec_of
-from foretree.models.causal import FINAL
+from foretree.models.base import Projection
+from foretree.models.causal import FINAL, OUTPUT
 from foretree.models.config import Config, UnsupportedModelError
 from foretree.models.heads import build_head, is_head
 from foretree.models.heads.base import Head, LayerHead, StagedHead, without_layers
+from foretree.models.heads.block import BlockHead
 from foretree.models.heads.exits import Exits
 from foretree.runtime.bundle.manifest import DraftSpec
 from foretree.runtime.checks import HUB_NAME, path_of
@@ -31,6 +33,19 @@ class Draft:
     to_target: NDArray[np.int32] | None = None  # if a head has a reduced vocabulary
     skip_sets: int = 0  # to search for
     revision: str | None = None
+
+
+class _Arranged:
+    """A checkpoint whose tensors come in the order that the head wants."""
+
+    def __init__(self, checkpoint: Checkpoint, head: BlockHead) -> None:
+        self._checkpoint, self._head = checkpoint, head
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._checkpoint, name)
+
+    def tensor(self, name: str) -> torch.Tensor:
+        return self._head.arranged(name, self._checkpoint.tensor(name))
 
 
 def open_draft(name: str | os.PathLike[str], target: SourceModel, progress: bool) -> Draft:
@@ -65,7 +80,7 @@ def _may_be_head(checkpoint: Checkpoint) -> bool:
     config = checkpoint.config
     layers = config.get("num_hidden_layers", config.get("n_layer"))
     return (
-        "medusa_num_heads" in config
+        not config.keys().isdisjoint(["medusa_num_heads", "dflash_config", "target_layer_ids"])
         or not isinstance(layers, int)
         or layers <= 4
         or not ((checkpoint.folder / "tokenizer.json").exists())
@@ -87,13 +102,21 @@ def _open_head(checkpoint: Checkpoint, target: SourceModel) -> Draft:
     shapes = {name: entry.shape for name, entry in checkpoint.entries.items()}
     head = build_head(checkpoint.config, shapes, target.sizes)
     _require_made_for(Config(checkpoint.config), target)
-    if isinstance(head, LayerHead) and _copies_embedding(checkpoint, target):
-        del shapes["embed_tokens.weight"]
+    parts = target.model.parts
+    shareable = {"embed_tokens.weight": parts.embedding} if isinstance(head, LayerHead | BlockHead) else {}
+    shareable |= {OUTPUT: parts.output} if isinstance(head, BlockHead) and "d2t" not in shapes else {}
+    if copies := [name for name, theirs in shareable.items() if _is_copy(checkpoint, name, target, theirs)]:
+        shapes = {name: shape for name, shape in shapes.items() if name not in copies}
         head = build_head(checkpoint.config, shapes, target.sizes)
+    if isinstance(head, BlockHead):
+        checkpoint = cast(Checkpoint, _Arranged(checkpoint, head))
     target.attach(head, checkpoint)
     target.parameters.report_unused(head, checkpoint)
     spec = spec_of(head, head.dimensions, checkpoint.name, head.kind)
     spec |= {"kind": head.kind, "stages": head.stages if isinstance(head, StagedHead) else 0}
+    if isinstance(head, BlockHead):
+        spec |= {name: getattr(head.settings, name) for name in ("block", "anchor_predicts", "mask_token")}
+        spec["parameters"] = head.pass_weights  # the latency model starts from it, and tables cost no time
     to_target = _vocabulary_of(checkpoint, head.dimensions.vocabulary, target) if "d2t" in shapes else None
     return Draft(DraftSpec.model_validate(spec), to_target=to_target, revision=checkpoint.revision)
 
@@ -116,12 +139,11 @@ def _require_made_for(config: Config, target: SourceModel) -> None:
             raise UnsupportedModelError(f"it was made for {named}; if that is the same model, export from a folder")
 
 
-def _copies_embedding(checkpoint: Checkpoint, target: SourceModel) -> bool:
-    if "embed_tokens.weight" not in checkpoint.entries:
+def _is_copy(checkpoint: Checkpoint, name: str, target: SourceModel, theirs: Projection) -> bool:
+    if name not in checkpoint.entries:
         return False
-    theirs = target.parameters.value_of(target.model.parts.embedding.weight)
-    own = checkpoint.tensor("embed_tokens.weight")
-    return torch.equal(own, theirs.to(own.dtype))
+    own = checkpoint.tensor(name)
+    return torch.equal(own, target.parameters.value_of(theirs.weight).to(own.dtype))
 
 
 def _vocabulary_of(checkpoint: Checkpoint, size: int, target: SourceModel) -> NDArray[np.int32]:

@@ -30,6 +30,10 @@ NEGLIGIBLE_COST = 0.01  # tokens: a step that costs less is taken without weighi
 OPTIMISM = 0.15  # for each unit of accuracy: a step also finds second guesses, and opens the way for further steps
 MISS_EXPONENT = 0.75  # a drafter is less often right where others are unsure, but not in proportion
 
+# The length of a block drafter's block
+HOPED_DEPTH_RATIO, HOPE_BLOCKS = 0.8, 3  # of a depth's gain to that of the last, and the rounds that this counts for
+BLOCK_MEMORY = 0.99
+
 # Whether catching up pays
 CATCH_UP_BONUS = 1.6  # trees earn more than the chains that are weighed, and a next turn reuses what was read
 CHAIN_DEPTHS = (1, 2, 3)  # that are weighed

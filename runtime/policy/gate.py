@@ -1,12 +1,14 @@
 """Whether a drafter runs. Every such decision is made here.
 
-They are for a request (`worth_catching_up`), a round (`skips_round`, `active`) and a
+They are for a request (`worth_catching_up`), a round (`skips_round`, `active`, `size_block`) and a
 drafting step (`worth_a_step`). A request with a fixed `tree` has asked for its drafters, and they always run.
 """
 
 from foretree.runtime.drafters.base import Drafter
 from foretree.runtime.drafters.neural.base import NeuralDrafter
+from foretree.runtime.drafters.neural.block import BlockDrafter
 from foretree.runtime.policy import constants
+from foretree.runtime.policy.block_length import BlockLength
 from foretree.runtime.policy.latency import LatencyModel
 from foretree.runtime.policy.pool import DrafterPool
 from foretree.runtime.request.sequence import Sequence
@@ -19,6 +21,7 @@ class DrafterGate:
         self._backoff = 0  # rounds in which nobody is asked
         self._balance = constants.ALLOWANCE  # passes that drafting may still lose
         self._output_length = float(constants.FIRST_OUTPUT_LENGTH)  # that a request is expected to reach
+        self._block_length = BlockLength()  # a bundle has at most one block drafter
 
     def worth_catching_up(self, drafter: Drafter, sequence: Sequence, lag: float, batch: int) -> bool:
         """Whether the rest of the request should repay the seconds that it needs to read the text."""
@@ -83,6 +86,20 @@ class DrafterGate:
         ):
             self._backoff = min(constants.MAX_BACKOFF, round(share / constants.IDLE_SHARE))
 
+    def size_block(self, ready: dict[Node, list[Drafter]], price: float, max_picks: int) -> None:
+        """Sets the block's length for the trees of these roots."""
+        for drafter in {drafter for own in ready.values() for drafter in own if isinstance(drafter, BlockDrafter)}:
+            sequences = [root.sequence for root, own in ready.items() if drafter in own]
+            most = 1 if self.on_probation else min(drafter.max_length, max_picks // len(sequences))
+            seconds = (drafter.block_seconds(length, sequences) for length in range(1, most + 1))
+            self._block_length.fade()
+            drafter.length = self._block_length.choose([price * own / len(sequences) for own in seconds])
+
+    def note_block(self, root: Node, emitted: list[int], row_price: float) -> None:
+        for drafter in self._pool.drafting[root.sequence].active if root.sequence.options.tree is None else ():
+            if isinstance(drafter, BlockDrafter) and drafter.name in root.proposals:
+                self._block_length.learn(drafter.name, drafter.length, root, emitted, row_price)
+
     def worth_a_step(self, drafter: Drafter, nodes: list[Node], price: float, margin: float) -> bool:
         """`price` is the tokens that a second earns, and `margin` the reach that a new node needs to get a row."""
         if (cost := price * self._pool.step_seconds(drafter, nodes)) < constants.NEGLIGIBLE_COST:
@@ -96,17 +113,24 @@ class DrafterGate:
             has_row = any(child.reach >= margin for child in node.children.values())
             bar = 0.0 if has_row else margin / max(node.reach, 1e-9)
             gain += node.reach * _mean_excess(accuracy * node.miss_probability**constants.MISS_EXPONENT, bar)
+        if isinstance(drafter, BlockDrafter):  # its pass also buys the later depths
+            cost -= self._block_length.later_gain * sum([node.parent is None for node in nodes])
         return (1 + constants.OPTIMISM * accuracy) * gain > cost
 
     def _seconds_saved(self, drafter: Drafter, sequence: Sequence, batch: int) -> float:
         """For each token, against plain decoding, if every sequence of the batch got the best short chain."""
         lengths, accuracy = [len(sequence.tokens)] * batch, self._pool.stats[drafter.name].top1_accuracy
-        step = self._pool.step_seconds(drafter, [Node.root(sequence)] * batch)
+        if isinstance(drafter, BlockDrafter):
+            depths = {min(depth, drafter.max_length) for depth in constants.CHAIN_DEPTHS}
+            drafting = {depth: drafter.block_seconds(depth, [sequence] * batch) for depth in depths}
+        else:
+            step = self._pool.step_seconds(drafter, [Node.root(sequence)] * batch)
+            drafting = {depth: depth * step for depth in constants.CHAIN_DEPTHS}
         plain = self._latency.seconds(batch, lengths)
         chains = [
-            (self._latency.seconds((depth + 1) * batch, lengths) + depth * step)
+            (self._latency.seconds((depth + 1) * batch, lengths) + seconds)
             / sum(accuracy**at for at in range(depth + 1))
-            for depth in constants.CHAIN_DEPTHS
+            for depth, seconds in drafting.items()
         ]
         return (plain - min(plain, *chains)) / batch
 

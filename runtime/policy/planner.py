@@ -127,6 +127,7 @@ class Planner:
             rewards: defaultdict[str, float] = defaultdict(float)
             for root, tokens in emitted.items():
                 add_rewards(root, tokens, plan.row_price, rewards)
+                self._gate.note_block(root, tokens, plan.row_price)
             around = max(0.0, start - plan.began - plan.planning_seconds - self._latency.last_seconds)
             self._plain_host_seconds = min(around, self._plain_host_seconds * constants.PLAIN_HOST_GROWTH or around)
             further = 0.0 if had_prefill else around - self._plain_host_seconds
@@ -167,6 +168,7 @@ class Planner:
         if self._gate.on_probation:
             affordable = bisect.bisect_right(curve, curve[used] + constants.PROBATION_ROW_COST * plan.plain_seconds)
             del row_prices[max(affordable - used, len(free) + 1) :]
+        self._gate.size_block({root: ready[root] for root in free}, price, self._max_picks)
         guesses = TreeBuilder(self.pool, self._gate, price, row_prices, self._max_picks).grow(free, ready)
         count = best_tree_size([node.reach for node in guesses], row_prices)
         for node in guesses[:count]:

@@ -27,8 +27,12 @@ class Noise:
 
     def prepare_choices(self, nodes: List[Node], buffers: Buffers) -> None:
         """Fills the inputs with which a graph chooses the token after each node."""
-        buffers["noise_rows"].host[: len(nodes)] = [self._row_for(node.sequence, node.position + 1) for node in nodes]
-        buffers["temperatures"].host[: len(nodes)] = [node.sequence.options.temperature for node in nodes]
+        self.prepare_positions([(node.sequence, node.position + 1) for node in nodes], buffers)
+
+    def prepare_positions(self, places: List[tuple[Sequence, int]], buffers: Buffers) -> None:
+        """The same, for the tokens at these positions."""
+        buffers["noise_rows"].host[: len(places)] = [self._row_for(*place) for place in places]
+        buffers["temperatures"].host[: len(places)] = [sequence.options.temperature for sequence, _ in places]
 
     def _row_for(self, sequence: Sequence, position: int) -> int:
         if sequence.options.temperature == 0:

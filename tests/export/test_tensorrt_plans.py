@@ -52,6 +52,7 @@ def test_each_family(families, monkeypatch, family):
         ("eagle", "int8", {"draft"}),
         ("medusa", "int8", {"stage_0", "stage_1", "stage_2"}),
         ("mlp", "int8", {"stage_0", "stage_1", "stage_2"}),
+        ("dspark-speculators", "int8", {"draft", "draft_context", "draft_markov"}),
         ("pard", "none", {"draft"}),
     ],
 )

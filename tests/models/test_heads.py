@@ -15,14 +15,14 @@ from support import VOCABULARY, on_every_backend, quick, random_tokens, save, ti
 
 
 @on_every_backend
-@pytest.mark.parametrize("kind", quick(heads.KINDS, "eagle3"))
+@pytest.mark.parametrize("kind", quick(heads.KINDS, "eagle3", "dspark-speculators"))
 def test_logits_over_rounds_with_rejections(headed, kind, backend):
     reference = heads.reference_for(kind, heads.deep_model())
     assert heads.error_over_rounds(headed(kind, "none"), reference, backend) < 1e-3
 
 
 @pytest.mark.parametrize("backend", ["cpu", "onnx"])
-@pytest.mark.parametrize("kind", ["eagle3", "eagle", "medusa", "mlp"])
+@pytest.mark.parametrize("kind", ["eagle3", "eagle", "medusa", "mlp", "dspark-speculators"])
 @pytest.mark.slow
 def test_a_quantized_head_stays_close(headed, kind, backend):
     with foretree.load(headed(kind, "int8"), backend=backend) as model:

@@ -15,14 +15,17 @@ from foretree.runtime.tree import Node
 from support import CONTEXT, outcome, quick, random_tokens, save
 
 HEADS = ["eagle3", "eagle", "medusa", "mlp", "pard"]
+BLOCKS = ["dflash-windows", "dspark-speculators"]
 SELF = ["self:skip=2", "self:exit"]
 OPTIONS = {"max_tokens": 20, "ignore_eos": True}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", HEADS + SELF)
+@pytest.mark.parametrize("kind", HEADS + BLOCKS + SELF)
 def test_same_text(headed, kind):
-    with foretree.load(headed(kind, "none" if kind in ("pard", *SELF) else "int8"), max_sequences=3) as model:
+    with foretree.load(
+        headed(kind, "none" if kind in ("pard", "dflash-windows", *SELF) else "int8"), max_sequences=3
+    ) as model:
         prompts = [[5], random_tokens(30), random_tokens(CONTEXT - 9, seed=1)]
         for temperature in 0, 0.9:
             options = OPTIONS | {"temperature": temperature, "seed": 4, "logprobs": 1}
@@ -35,7 +38,7 @@ def test_same_text(headed, kind):
         assert model.generate([5, 6], temperature=1, verify="traversal", drafter="model", **OPTIONS).stats.drafted
 
 
-@pytest.mark.parametrize("kind", quick(["eagle3", "mlp"], "eagle3"))
+@pytest.mark.parametrize("kind", quick(["eagle3", "mlp", *BLOCKS], "eagle3"))
 def test_states_survive_a_saved_prefix_and_a_neighbour_s_cache(headed, kind, tmp_path):
     reference, prompt = heads.reference_for(kind, heads.deep_model()), random_tokens(70)
     with foretree.load(headed(kind, "none")) as model:

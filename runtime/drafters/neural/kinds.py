@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from foretree.runtime.drafters.neural.base import DraftContext, NeuralDrafter
+from foretree.runtime.drafters.neural.block import DFlashDrafter, DSparkDrafter
 from foretree.runtime.drafters.neural.draft_model import ModelDrafter, open_draft_model
 from foretree.runtime.drafters.neural.eagle import EagleDrafter
 from foretree.runtime.drafters.neural.early_exit import EarlyExitDrafter
@@ -20,6 +21,8 @@ KINDS: dict[str, Callable[[DraftContext], NeuralDrafter]] = {
     "pard": PardDrafter,
     "eagle": EagleDrafter,
     "eagle3": EagleDrafter,
+    "dflash": DFlashDrafter,
+    "dspark": DSparkDrafter,
     "medusa": MedusaDrafter,
     "mlp": MlpDrafter,
     "skip": SkipDrafter,
