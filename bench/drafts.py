@@ -21,6 +21,7 @@ import foretree
 from foretree.bench.machine import describe_machine, machine_facts
 from foretree.bench.prompts import BUILT_IN, read_cases, spread
 from foretree.bench.spread import interval
+from foretree.runtime.bundle.manifest import read_manifest
 from foretree.runtime.cache.kv_cache import SequenceCache
 from foretree.runtime.model import internals_of
 
@@ -133,7 +134,7 @@ def race(variants: dict[str, Variant], load: Callable[[Path], foretree.Model], a
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bundle", type=Path)
-    parser.add_argument("--alone", action="store_true", help="also run the draft with no other drafter")
+    parser.add_argument("--alone", action="store_true", help="also run each bundle's draft with no other drafter")
     parser.add_argument("--against", type=Path, nargs="+", default=[], help="bundles of the same target, run in auto")
     parser.add_argument("--trained", type=Path, metavar="HEAD", help="only compare with this head's held-out figure")
     parser.add_argument("--tree", type=int, nargs="+", help="also draft this shape, with true and with shuffled states")
@@ -166,7 +167,11 @@ def main() -> None:
         if args.filters:
             options |= {f"{name}, filtered": options[name] | FILTERS for name in ("plain", "auto")}
         variants: dict[str, Variant] = {name: (args.bundle, own) for name, own in options.items()}
-        race(variants | {str(other): (other, {}) for other in args.against}, load, args)
+        for other in args.against:
+            variants[str(other)] = other, {}
+            if args.alone and read_manifest(other).draft:
+                variants[f"{other}, alone"] = other, options["alone"]
+        race(variants, load, args)
 
 
 if __name__ == "__main__":

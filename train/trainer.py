@@ -65,8 +65,8 @@ def train(
 ) -> Training:
     """Train a head for a checkpoint (a hub name or a folder), and write it to the folder `output`.
 
-    `kind` is "eagle3", "medusa" or "mlp". `minutes` is the whole budget, in which the model first answers `prompts`
-    (texts or chats; by default, ones that it makes up) at `quant` on `backend`. The head then learns on `device`.
+    `kind` is "eagle3", "dspark", "medusa" or "mlp". `minutes` is the whole budget, in which the model first answers
+    `prompts` (texts or chats; by default, ones that it makes up) at `quant` on `backend`. The head learns on `device`.
     The same call resumes an interrupted training, from the folder `output`.training; `keep` leaves that in place.
     """
     student_class = STUDENTS[choice("kind", kind, STUDENTS)]

@@ -39,7 +39,7 @@ def predictable(tmp_path_factory):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("kind", ["eagle3", "medusa", "mlp"])
+@pytest.mark.parametrize("kind", ["eagle3", "dspark", "medusa", "mlp"])
 @pytest.mark.slow
 def test_the_runtime_accepts_what_the_trainer_measured(predictable, tmp_path, monkeypatch, kind, device):
     if device == "cuda" and not torch.cuda.is_available():

@@ -10,12 +10,16 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from foretree.models.base import Dimensions
 from foretree.models.causal import FINAL
+from foretree.models.heads.eagle3 import default_taps
 from foretree.train.batches import Batch
 
 WHITENING = 0.25  # as a power of the variances: 0.5 would be whole, which learns more slowly
+EPSILON = 1e-5
+VOCABULARY = 16384, 32000  # a reduced one is an eighth of the target's, within these bounds
 
 
 class Student(nn.Module):
@@ -67,6 +71,46 @@ class Student(nn.Module):
 
     def embedded(self, tokens: Tensor) -> Tensor:
         return self.embedding[tokens].float()
+
+
+class TappedStudent(Student):
+    """One that reads three of the target's layers, and scores only the commonest tokens."""
+
+    scale: Tensor  # brings each tapped value to about 1
+
+    def __init__(self, target: Dimensions, embedding: Tensor, output: Tensor) -> None:
+        super().__init__(target, embedding, output)
+        self.scale = nn.Buffer(torch.ones((len(self.taps(target)) - 1) * target.hidden))
+
+    @classmethod
+    def taps(cls, target: Dimensions) -> list[int]:
+        usual = default_taps(target.layers)
+        return [*(usual if len(usual) == 3 else [0, target.layers // 2, target.layers - 1]), FINAL]
+
+    @property
+    def vocabulary(self) -> Tensor:
+        return self.frequent[: min(max(self.target.vocabulary // 8, VOCABULARY[0]), VOCABULARY[1])].sort().values
+
+    def begin(self, sample: Batch, counts: Tensor) -> None:
+        super().begin(sample, counts)
+        self.scale = (sample.states[sample.anchors[0], : -self.target.hidden].square().mean(0) + 1e-12).rsqrt()
+
+    def tapped(self, batch: Batch, rows: Tensor | slice) -> Tensor:
+        return batch.states[rows, : -self.target.hidden] * self.scale
+
+    def vocabulary_maps(self) -> dict[str, Tensor]:
+        vocabulary = self.vocabulary.cpu()
+        scored = torch.zeros(self.target.vocabulary, dtype=torch.bool).index_fill(0, vocabulary, True)
+        return {"d2t": vocabulary - torch.arange(len(vocabulary)), "t2d": scored}
+
+
+def normed(x: Tensor) -> Tensor:
+    return functional.rms_norm(x.float(), x.shape[-1:], eps=EPSILON)
+
+
+def swiglu(x: Tensor, gate_up: Tensor) -> Tensor:
+    gate, up = functional.linear(x, gate_up).chunk(2, dim=1)
+    return functional.silu(gate) * up
 
 
 def principal_axes(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,28 +9,23 @@ from torch.nn import functional
 from torch.nn.functional import linear
 
 from foretree.models.base import Dimensions
-from foretree.models.causal import FINAL
-from foretree.models.heads.eagle3 import TAPS, default_taps
+from foretree.models.heads.eagle3 import TAPS
 from foretree.train.batches import Batch
-from foretree.train.students.base import Student, matrix, principal_axes, ridge
+from foretree.train.students.base import EPSILON, TappedStudent, matrix, normed, principal_axes, ridge, swiglu
 
-EPSILON = 1e-5
 ROPE_THETA = 500000.0
-VOCABULARY = 16384, 32000  # an eighth of the target's, within these bounds
 
 Keys = tuple[Tensor, Tensor, Tensor]  # one step's rows or anchors, keys and values
 
 
-class Eagle3Student(Student):
+class Eagle3Student(TappedStudent):
     shares = (1.0, 0.25, 0.1)
-    scale: Tensor  # brings each tapped value to about 1
 
     def __init__(self, target: Dimensions, embedding: Tensor, output: Tensor) -> None:
         super().__init__(target, embedding, output)
-        hidden, tapped = target.hidden, (len(self.taps(target)) - 1) * target.hidden
+        hidden = target.hidden
         queries, self.keys = target.heads * target.head_dim, target.kv_heads * target.head_dim
-        self.scale = nn.Buffer(torch.ones(tapped))
-        self.fc = matrix(hidden, tapped)
+        self.fc = matrix(hidden, len(self.scale))
         self.q, self.kv, self.o = (
             matrix(queries, 2 * hidden, 0.3),
             matrix(2 * self.keys, 2 * hidden),
@@ -38,15 +33,6 @@ class Eagle3Student(Student):
         )
         self.gate_up, self.down = matrix(4 * hidden, hidden), matrix(hidden, 2 * hidden, 0)
         self.gain = nn.Parameter(torch.ones(hidden))
-
-    @classmethod
-    def taps(cls, target: Dimensions) -> list[int]:
-        usual = default_taps(target.layers)
-        return [*(usual if len(usual) == 3 else [0, target.layers // 2, target.layers - 1]), FINAL]
-
-    @property
-    def vocabulary(self) -> Tensor:
-        return self.frequent[: min(max(self.target.vocabulary // 8, VOCABULARY[0]), VOCABULARY[1])].sort().values
 
     @torch.no_grad()
     def begin(self, sample: Batch, counts: Tensor) -> None:
@@ -56,31 +42,28 @@ class Eagle3Student(Student):
         """
         super().begin(sample, counts)
         rows, hidden, size = sample.anchors[0], self.target.hidden, self.target.head_dim
-        tapped = sample.states[rows, :-hidden]
-        self.scale = (tapped.square().mean(0) + 1e-12).rsqrt()
+        tapped = self.tapped(sample, rows)
         group = self.target.heads // self.target.kv_heads
         own = max(1, min(self.target.kv_heads, self.target.heads // 2, hidden // size)) * size
-        tokens = _normed(self.embedded(sample.following[rows]))
+        tokens = normed(self.embedded(sample.following[rows]))
         values, vectors = principal_axes(tokens)
         reader = functional.pad(vectors / values.sqrt(), (0, max(0, own - hidden)))[:, :own].T
-        fit = ridge(
-            torch.cat([tapped * self.scale, tokens @ reader.T], dim=1), self.final(sample)[rows + 1] @ self.whitening
-        )
+        fit = ridge(torch.cat([tapped, tokens @ reader.T], dim=1), self.final(sample)[rows + 1] @ self.whitening)
         self.fc.copy_(fit[:, :-own])
         self.kv[self.keys :][:own] = functional.pad(reader, (0, hidden))
         self.kv[:own] = functional.pad(matrix(own, hidden, 1.2), (hidden, 0))
         for head, start in enumerate(range(0, own, size)):
             query = slice(head * group * size, (head * group + 1) * size)
             self.q[query], self.o[:, query] = self.kv[start : start + size], fit[:, -own:][:, start : start + size]
-        self.gain.fill_(float((tapped * self.scale @ self.fc.T).square().mean().sqrt()))
+        self.gain.fill_(float((tapped @ self.fc.T).square().mean().sqrt()))
 
     def forward(self, batch: Batch) -> list[Tensor]:
-        x = linear(batch.states[:, : -self.target.hidden] * self.scale, self.fc)
+        x = linear(self.tapped(batch, slice(None)), self.fc)
         rows, seen, predicted = torch.arange(len(x), device=x.device), list[Keys](), []
         for step, anchors in enumerate(batch.anchors):
             if step:
                 x, rows = x[batch.kept(step)], anchors
-            inputs = torch.cat([_normed(self.embedded(batch.following[rows + step])), _normed(x)], dim=1)
+            inputs = torch.cat([normed(self.embedded(batch.following[rows + step])), normed(x)], dim=1)
             keys, values = linear(inputs, self.kv).unflatten(1, (2, -1, self.target.head_dim)).unbind(1)
             seen.append((rows, _rotated(keys, batch.positions[rows] + step), values))
             if not step:  # the other rows only needed their keys and values
@@ -88,13 +71,12 @@ class Eagle3Student(Student):
             queries = linear(inputs, self.q).unflatten(1, (-1, self.target.head_dim))
             attended = _attend(_rotated(queries, batch.positions[anchors] + step), anchors, seen, batch.contexts)
             x = x.float() + linear(attended, self.o)
-            gate, up = linear(_normed(x), self.gate_up).chunk(2, dim=1)
-            x = x + linear(functional.silu(gate) * up, self.down)
-            predicted.append(_normed(x) * self.gain)
+            x = x + linear(swiglu(normed(x), self.gate_up), self.down)
+            predicted.append(normed(x) * self.gain)
         return predicted
 
     def published(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        target, vocabulary = self.target, self.vocabulary.cpu()
+        target, vocabulary = self.target, self.vocabulary
         config = {
             "architectures": ["LlamaForCausalLMEagle3"],
             "model_type": "llama",
@@ -122,14 +104,9 @@ class Eagle3Student(Student):
             **{f"midlayer.mlp.{name}_proj.weight": weight for name, weight in mlp.items()},
             **{f"midlayer.{name}.weight": torch.ones(target.hidden) for name in norms},
             "norm.weight": self.gain,
-            "lm_head.weight": self.readout(self.vocabulary),
-            "d2t": vocabulary - torch.arange(len(vocabulary)),
-            "t2d": torch.zeros(target.vocabulary, dtype=torch.bool).index_fill(0, vocabulary, True),
+            "lm_head.weight": self.readout(vocabulary),
+            **self.vocabulary_maps(),
         }
-
-
-def _normed(x: Tensor) -> Tensor:
-    return functional.rms_norm(x.float(), x.shape[-1:], eps=EPSILON)
 
 
 def _rotated(heads: Tensor, positions: Tensor) -> Tensor:

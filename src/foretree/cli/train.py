@@ -9,7 +9,9 @@ from foretree.bench.prompts import read_cases
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a hub name or a checkpoint's folder")
     parser.add_argument("-o", "--output", required=True, metavar="HEAD", help="the folder to write")
-    parser.add_argument("--kind", default="eagle3", choices=["eagle3", "medusa", "mlp"], help="default: eagle3")
+    parser.add_argument(
+        "--kind", default="eagle3", choices=["eagle3", "dspark", "medusa", "mlp"], help="default: eagle3"
+    )
     parser.add_argument("--minutes", type=float, default=60, metavar="N", help="the whole budget (default: 60)")
     parser.add_argument(
         "--prompts",
