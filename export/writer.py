@@ -15,6 +15,7 @@ from foretree.export.checkpoint.source import SourceModel
 from foretree.export.checkpoint.text import read_text_settings
 from foretree.export.checkpoint.vocabularies import share_a_vocabulary, write_reduced_vocabulary, write_vocabulary_map
 from foretree.export.lowering.cpu import lower_to_cpu
+from foretree.export.lowering.features import features_of
 from foretree.export.lowering.graph_files import save_graph
 from foretree.export.lowering.portable import lower_to_portable
 from foretree.export.lowering.trace import Trace, trace
@@ -25,7 +26,7 @@ from foretree.export.quantize.calibrate import built_in_text, calibrate
 from foretree.export.quantize.sequential import round_model
 from foretree.export.tuning.own_text import TEXT_TOKENS, can_write, write_own_texts
 from foretree.graphs.choosing import top_graph, verify_graph
-from foretree.graphs.decoding import commit_graph, draft_graph, target_graph
+from foretree.graphs.decoding import cache_graphs, draft_graph, target_graph
 from foretree.graphs.heads import head_graphs
 from foretree.graphs.signature import Signature
 from foretree.runtime.bundle.constants import BUCKETS, MAX_PICKS
@@ -56,7 +57,7 @@ def write_bundle(
     folder: Path, target: SourceModel, draft: Draft | None, options: ExportOptions, progress: bool
 ) -> Manifest:
     text, size = read_text_settings(target.checkpoint, target.tokenizer), target.sizes.vocabulary
-    own = {"target": target_graph(target.model, target.head), "target_commit": commit_graph(target.sizes)}
+    own = {"target": target_graph(target.model, target.head)} | cache_graphs("target", target.sizes)
     own |= {"verify": verify_graph(size), "top": top_graph(size)}
     own |= head_graphs(target.model, target.head) if target.head else {}
     roles = {"target": (target, own)}
@@ -71,22 +72,29 @@ def write_bundle(
                 folder / VOCABULARY_MAP, target.tokenizer, size, other.tokenizer, other.sizes.vocabulary, end
             )
             size = other.sizes.vocabulary
-        roles["draft"] = other, {"draft": draft_graph(other.model, size), "draft_commit": commit_graph(other.sizes)}
+        roles["draft"] = other, {"draft": draft_graph(other.model, size)} | cache_graphs("draft", other.sizes)
     elif draft and draft.to_target is not None:
         write_reduced_vocabulary(folder / VOCABULARY_MAP, draft.to_target)
 
     writer = _GraphWriter(folder, target, text, options, progress)
     for role, (source, signatures) in roles.items():
         writer.write(role, source, signatures)
-    return _finish(folder, target, draft, text, options, writer.graphs)
+    return _finish(folder, target, draft, text, options, writer.graphs, writer.features)
 
 
 def _finish(
-    folder: Path, target: SourceModel, draft: Draft | None, text: Text, options: ExportOptions, graphs: Graphs
+    folder: Path,
+    target: SourceModel,
+    draft: Draft | None,
+    text: Text,
+    options: ExportOptions,
+    graphs: Graphs,
+    features: set[str],
 ) -> Manifest:
     (folder / TOKENIZER).write_text(target.tokenizer.to_str(), "utf-8")
     requires = [NAMED_TEMPLATES] * bool(text.named_templates) + [INT8_CACHE] * (options.kv_cache == "int8")
     requires += [draft.spec.kind] if draft and draft.spec.kind in DRAFT_FEATURES else []
+    requires += sorted(features)
     revisions = {"target": target.checkpoint.revision, "draft": draft and draft.revision}
     return write_manifest(
         folder,
@@ -125,6 +133,7 @@ class _GraphWriter:
 
     def __init__(self, folder: Path, target: SourceModel, text: Text, options: ExportOptions, progress: bool) -> None:
         self.graphs: Graphs = {lowering: {} for lowering in options.precisions}
+        self.features: set[str] = set()  # that those require of a reader
         self._folder, self._target, self._text, self._options, self._progress = folder, target, text, options, progress
         self._own_texts: list[list[int]] = []  # the target's, which a draft is also to read
 
@@ -133,6 +142,7 @@ class _GraphWriter:
         with bar(f"tracing {role}", len(signatures), self._progress) as shown:
             for name, signature in signatures.items():
                 traces[name] = trace(signature)
+                self.features |= features_of(traces[name])
                 shown.update()
         weights = WeightSource(source.parameters, self._calibrate(role, source), lambda _: None)
         with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
@@ -169,7 +179,7 @@ class _GraphWriter:
         with self._weights_bar("rough target", target) as advance:
             rough = dataclasses.replace(weights, advance=advance, rough=True)
             graphs = _lower(folder, "cpu", "target", traces, rough, target, options)
-            _finish(folder, target, None, self._text, options, {"cpu": graphs})
+            _finish(folder, target, None, self._text, options, {"cpu": graphs}, self.features)
         with bar("writing text", tokens, self._progress) as shown:
             return write_own_texts(folder, tokens, shown.update)
 

@@ -1,4 +1,4 @@
-"""The graphs over a model and its KV cache: target, draft and commit."""
+"""The graphs over a model and its KV cache: target, draft, commit and fold."""
 
 import functools
 
@@ -9,10 +9,11 @@ from foretree.graphs.choosing import RANKS, choice_ports, rank
 from foretree.graphs.signature import Port, Signature, integers
 from foretree.kernels.layout import PANEL
 from foretree.models.base import Dimensions, Rows
+from foretree.models.caches import KeysAndValues
 from foretree.models.causal import CausalModel
 from foretree.models.heads.base import Head
 from foretree.models.operators import node
-from foretree.runtime.bundle.constants import CACHE, MAX_ROWS, UPDATED
+from foretree.runtime.bundle.constants import MAX_ROWS, UPDATED
 
 GUESSES = ["guesses", "chances", "logits"]  # the first outputs of every graph that drafts
 ROW_PORTS = {
@@ -29,8 +30,11 @@ ROW_PORTS = {
 
 
 def cache_ports(sizes: Dimensions) -> dict[str, Port]:
-    port = Port(torch.float32, (2, "sequences", sizes.kv_heads, "capacity", sizes.head_dim))
-    return {f"{CACHE}{layer}": port for layer in range(sizes.layers)}
+    return {name: Port(torch.float32, cache.shape) for name, cache in sizes.caches.items()}
+
+
+def _keys_and_values(sizes: Dimensions) -> list[str]:
+    return [name for name, cache in sizes.caches.items() if isinstance(cache, KeysAndValues)]
 
 
 def rows_of(inputs: dict[str, Tensor]) -> Rows:
@@ -67,10 +71,15 @@ def draft_graph(model: CausalModel, noise_width: int, skipping: bool = False) ->
     return Signature(inputs, [*GUESSES, *(name + UPDATED for name in caches)], compute, model)
 
 
+def cache_graphs(role: str, sizes: Dimensions) -> dict[str, Signature]:
+    graphs = {f"{role}_commit": commit_graph(sizes), f"{role}_fold": fold_graph(sizes)}
+    return {name: graph for name, graph in graphs.items() if graph.outputs}
+
+
 @functools.cache
 def commit_graph(sizes: Dimensions) -> Signature:
     """Moves an accepted path's keys and values into place. A move is (sequence, from, to)."""
-    caches = cache_ports(sizes)
+    caches = {name: port for name, port in cache_ports(sizes).items() if name in _keys_and_values(sizes)}
 
     def compute(inputs: dict[str, Tensor]) -> list[Tensor]:
         return [
@@ -80,3 +89,14 @@ def commit_graph(sizes: Dimensions) -> Signature:
 
     inputs = {"moves": integers(MAX_ROWS, 3), "live_moves": integers(1)} | caches
     return Signature(inputs, [name + UPDATED for name in caches], compute)
+
+
+@functools.cache
+def fold_graph(sizes: Dimensions) -> Signature:
+    """Takes an accepted path into the recurrent state. Each lowering adds the inputs that say which."""
+    caches = {name: port for name, port in cache_ports(sizes).items() if name not in _keys_and_values(sizes)}
+
+    def compute(inputs: dict[str, Tensor]) -> list[Tensor]:
+        return [node("Fold", [cache], [(cache.dtype, cache.shape)])[0] for cache in inputs.values()]
+
+    return Signature(caches, [name + UPDATED for name in caches], compute)

@@ -11,13 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 DOMAIN = "foretree.cpu"
-# A test holds these four to kernels.h.
+# A test holds these six to kernels.h.
 PANEL = 32  # output columns that are packed together, and that a trimmed head computes or skips together
 BLOCK = 32  # cache slots that are stored together
 MAX_HEAD_DIM = 512
+MAX_TAPS = 16
+MAX_EXPERTS = 1024
 SCALE_ROWS = 2  # of 32 bytes: the fp16 scales that follow a block's keys, and its values, at int8
 NORMS = ("none", "rms", "layer")
 ACTIVATIONS = ("none", "swiglu", "geglu", "gelu", "softcap", "silu")
+GATES = ("sigmoid", "silu", "gelu")
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -63,3 +66,10 @@ def pack_scales(scales: NDArray[Any]) -> NDArray[np.float16]:
 def cache_shape(heads: int, head_dim: int, scaled: bool = False) -> list[int | str]:
     """Blocks of 32 slots come first, so a short sequence touches only the start of its memory."""
     return ["sequences", "blocks", heads, 2, round_up(head_dim, BLOCK) + scaled * SCALE_ROWS, BLOCK]
+
+
+def state_shapes(heads: int, key_size: int, value_size: int, span: int) -> tuple[list[int | str], list[int | str]]:
+    """Of a recurrence's state, in strips of 32 values; and of its stash, with each slot's change, key and decay."""
+    values = round_up(value_size, PANEL)
+    stashed = round_up(values + key_size + 1, 16)  # to whole cache lines
+    return ["sequences", heads, values // PANEL, key_size, PANEL], ["sequences", heads, span, stashed]

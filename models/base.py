@@ -1,10 +1,14 @@
 """What every family and head shares: the description of a pass, and holders of weights."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+from foretree.models.caches import Cache, KeysAndValues
+from foretree.runtime.bundle.constants import CACHE
 
 
 class Rows(NamedTuple):
@@ -29,8 +33,10 @@ def placeholder(*shape: int) -> nn.Parameter:
 class Projection(nn.Module):
     """A matrix, [outputs, inputs]; also an embedding table."""
 
-    def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
+    def __init__(self, inputs: int, outputs: int, bias: bool = False, scale: float = 1.0, exact: bool = False) -> None:
+        """`scale` multiplies its products, bias included. An `exact` matrix is never quantized."""
         super().__init__()
+        self.scale, self.exact = scale, exact
         self.weight = placeholder(outputs, inputs)
         self.bias = placeholder(outputs) if bias else None
 
@@ -58,6 +64,21 @@ class Dimensions:
     kv_heads: int
     head_dim: int
     window: int = 0  # of the layers that have a sliding one
+    by_layer: tuple[tuple[Cache, ...], ...] = ()  # the caches, unless every layer has the usual keys and values
+
+    @property
+    def caches(self) -> dict[str, Cache]:
+        """By the names of their ports, in the order that a model takes them."""
+        by_layer = self.by_layer or ((KeysAndValues(self.kv_heads, self.head_dim),),) * self.layers
+        return {f"{CACHE}{layer}{cache.suffix}": cache for layer, own in enumerate(by_layer) for cache in own}
+
+
+class Cut(NamedTuple):
+    """A parameter as a part of a stored tensor. A module lists such in `cuts()`, by names relative to itself."""
+
+    name: str
+    shape: tuple[int, ...]  # of the stored tensor
+    take: Callable[[Tensor], Tensor]
 
 
 class Stored(nn.Module):

@@ -14,12 +14,26 @@ FINAL = -1
 OUTPUT = "lm_head.weight"
 
 
+class Positions(NamedTuple):
+    """Tables by position, for one layer."""
+
+    rope: Tensor | None
+    query_scales: Tensor | None
+
+
 class Block(nn.Module):
     """A layer. Each method returns the residual stream with its sublayer's output added."""
 
     def attend(self, x: Tensor, cache: Tensor, rope: Tensor | None, rows: Rows, narrow: bool) -> tuple[Tensor, Tensor]:
         """Also returns the cache. If `narrow`, the stream goes on with the picked rows only."""
         raise NotImplementedError
+
+    def mix(
+        self, x: Tensor, caches: list[Tensor], positions: Positions, rows: Rows, narrow: bool
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The first sublayer, of whichever kind. It takes its caches off the front of the list, and returns them."""
+        x, cache = self.attend(x, caches.pop(0), positions.rope, rows, narrow)
+        return x, [cache]
 
     def feed_forward(self, x: Tensor, live: Tensor) -> Tensor:
         raise NotImplementedError
@@ -40,17 +54,28 @@ class Pass(NamedTuple):
 
 
 class CausalModel(Stored):
-    """A layer's cache is [2, sequences, KV heads, capacity, head dim]: keys, then values."""
+    """Its `dimensions` list its caches."""
 
     dimensions: Dimensions
+    query_scales: Tensor | None
+    has_only_sublayers = True  # so that `forward_skipping` can leave any out
     lm_head: Projection | None  # None if the embedding is also the output matrix
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("query_scales", None)
+
     def untie(self) -> None:
-        self.lm_head = Projection(self.dimensions.hidden, self.dimensions.vocabulary)
+        self.lm_head = Projection(self.dimensions.hidden, self.dimensions.vocabulary, scale=self.parts.output.scale)
 
     @property
     def parts(self) -> Parts:
         raise NotImplementedError
+
+    @property
+    def tables(self) -> list[Projection]:
+        """The embeddings that are only looked up, and never multiplied."""
+        return [self.parts.embedding] if self.lm_head else []
 
     def embed(self, rows: Rows) -> Tensor:
         raise NotImplementedError
@@ -60,23 +85,36 @@ class CausalModel(Stored):
 
     def forward(self, rows: Rows, caches: list[Tensor], wanted: Tensor | None = None, taps: Sequence[int] = ()) -> Pass:
         """`wanted` marks the blocks of the vocabulary whose logits are needed."""
-        streams, updated = [self.embed(rows)], []
+        streams, blocks, left, updated = [self.embed(rows)], self.parts.blocks, list(caches), []
         # Past the last attention, only the rows that want logits matter, unless a head reads the others.
-        narrows = FINAL not in taps and len(caches) not in taps
-        for index, (block, cache) in enumerate(zip(self.parts.blocks, caches, strict=True)):
-            narrow = narrows and index == len(caches) - 1
-            x, cache = block.attend(streams[-1], cache, self.rope_of(index), rows, narrow)
+        narrows = FINAL not in taps and len(blocks) not in taps
+        for index, block in enumerate(blocks):
+            narrow = narrows and index == len(blocks) - 1
+            x, own = block.mix(streams[-1], left, Positions(self.rope_of(index), self.query_scales), rows, narrow)
             streams.append(block.feed_forward(x, rows.live_picks if narrow else rows.live))
-            updated.append(cache)
+            updated += own
+        return self.ended(streams, updated, rows, narrows, wanted, taps)
+
+    def ended(
+        self,
+        streams: list[Tensor],
+        caches: list[Tensor],
+        rows: Rows,
+        narrowed: bool,
+        wanted: Tensor | None,
+        taps: Sequence[int],
+    ) -> Pass:
+        """From the stream as it entered each layer, and as it left the last."""
         states = [normalise(streams[-1], self.parts.norm, rows.live) if tap == FINAL else streams[tap] for tap in taps]
-        return Pass(self.logits(streams[-1], rows.live_picks, None if narrows else rows.picks, wanted), updated, states)
+        return Pass(self.logits(streams[-1], rows.live_picks, None if narrowed else rows.picks, wanted), caches, states)
 
     def forward_skipping(self, rows: Rows, caches: list[Tensor], lives: Tensor, wanted: Tensor | None) -> Pass:
         """`lives` holds each sublayer's own count of live rows. With none, it reads no weights and adds nothing."""
         x, updated = self.embed(rows), []
         for index, (block, cache) in enumerate(zip(self.parts.blocks, caches, strict=True)):
             first, second = lives[2 * index : 2 * index + 1], lives[2 * index + 1 : 2 * index + 2]
-            attended, cache = block.attend(x, cache, self.rope_of(index), rows._replace(live=first), False)
+            positions = Positions(self.rope_of(index), self.query_scales)
+            attended, (cache,) = block.mix(x, [cache], positions, rows._replace(live=first), False)
             x = torch.where(first > 0, attended, x)
             x = torch.where(second > 0, block.feed_forward(x, second), x)
             updated.append(cache)

@@ -46,10 +46,13 @@ class Config:
         """For the settings that config.json leaves out. One that it sets to null stays so."""
         return Config({**defaults, **self.values})
 
+    def with_values(self, **values: Any) -> "Config":
+        return Config({**self.values, **values})
+
     def has(self, name: str) -> bool:
         return self.values.get(name) is not None
 
-    def for_each_layer(self, name: str, meanings: Mapping[Any, bool], otherwise: Callable[[int], bool]) -> list[bool]:
+    def for_each_layer(self, name: str, meanings: Mapping[Any, T], otherwise: Callable[[int], T]) -> list[T]:
         """A list with an entry for each layer, or else a rule on the layer's index."""
         layers = self.size("num_hidden_layers", most=1024)
         if not self.has(name):
@@ -61,6 +64,9 @@ class Config:
             if entry not in list(meanings):
                 raise UnsupportedModelError(f"{name} holds {entry!r}, which is not supported")
         return [meanings[entry] for entry in entries]
+
+    def layer_types(self, supported: list[str], otherwise: Callable[[int], str]) -> list[str]:
+        return self.for_each_layer("layer_types", {name: name for name in supported}, otherwise)
 
     def sliding_layers(self, otherwise: Callable[[int], bool]) -> list[bool]:
         return self.for_each_layer("layer_types", {"full_attention": False, "sliding_attention": True}, otherwise)

@@ -8,21 +8,12 @@ from foretree.models.rope import rope_config
 from foretree.models.transformer import Transformer
 
 
-class Gemma3(Transformer):
-    harmless = Transformer.harmless + r"|(^|\.)(vision_tower|multi_modal_projector)\."
-
-    def stored_names(self, parameter: str) -> list[str]:
-        """A checkpoint with a vision tower nests the text model, in one of two ways."""
-        return [parameter, f"language_model.{parameter}", parameter.replace("model.", "model.language_model.", 1)]
-
-
 def _rope(config: Config, layer_type: str, theta: float, scaling: object) -> Config:
     stated = Config(config.get("rope_parameters", dict, {})).get(layer_type, dict, {})
     return rope_config(Config({"rope_theta": theta, "rope_parameters": stated, "rope_scaling": scaling}))
 
 
 def build(config: Config, context: int | None) -> Transformer:
-    config = Config(config.get("text_config", dict, {}) or config.values)
     config = config.with_defaults(**DEFAULTS | {"max_position_embeddings": 131072, "vocab_size": 262208})
     traits = dataclasses.replace(
         gemma_traits(config, config.size("sliding_window_pattern", 6)),
@@ -31,4 +22,4 @@ def build(config: Config, context: int | None) -> Transformer:
         rope=_rope(config, "full_attention", config.positive("rope_theta", 1e6), config.values.get("rope_scaling")),
         sliding_rope=_rope(config, "sliding_attention", config.positive("rope_local_base_freq", 1e4), None),
     )
-    return Gemma3(config, context, traits)
+    return Transformer(config, context, traits)

@@ -1,6 +1,7 @@
 """The operators that models are written in. A trace records each as one node; otherwise torch computes it."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -10,6 +11,11 @@ from torch.overrides import handle_torch_function, has_torch_function
 from foretree.models.base import Dimensions, Norm, Projection, Rows
 
 DOMAIN = "foretree"
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "sigmoid": torch.sigmoid,
+    "silu": functional.silu,
+    "gelu": functools.partial(functional.gelu, approximate="tanh"),
+}
 
 
 def node(
@@ -55,22 +61,57 @@ def add_norm(
     norm: Norm | None = None,
     picks: Tensor | None = None,
     gelu: bool = False,
+    scale: Tensor | None = None,
 ) -> Tensor:
-    """The picked rows of the residual, plus norm(x), or its GELU in the exact form."""
+    """The picked rows of the residual, plus norm(x), or its GELU in the exact form; all times `scale`."""
     if torch.onnx.is_in_onnx_export():
-        inputs = [x, residual, live, picks, norm.weight if norm else None, norm.bias if norm else None]
+        inputs = [x, residual, live, picks, norm.weight if norm else None, norm.bias if norm else None, scale]
         return node("AddNorm", inputs, [(torch.float32, x.shape)], gelu=int(gelu), **_norm_attributes(norm))[0]
     x = functional.gelu(_normalised(x, norm)) if gelu else _normalised(x, norm)
-    return x if residual is None else (residual if picks is None else residual[picks]) + x
+    x = x if residual is None else (residual if picks is None else residual[picks]) + x
+    return x if scale is None else x * scale
 
 
 def normalise(x: Tensor, norm: Norm, live: Tensor, gelu: bool = False) -> Tensor:
     return add_norm(None, x, live, norm, gelu=gelu)
 
 
+def gate(
+    x: Tensor,
+    gates: Tensor,
+    live: Tensor,
+    activation: str,
+    *,
+    first: int = 0,
+    group: int = 0,
+    norm: Norm | None = None,
+    norms_first: bool = True,
+) -> Tensor:
+    """x * activation(the columns of `gates` from `first` on), which may be one for each `group` of x's.
+
+    An RMS norm takes each group apart, before the product or after. By default, a group is of the norm's size.
+    """
+    size = x.shape[1]
+    group, one_for_group = group or (norm.size if norm else size), gates.shape[1] - first < size
+    if torch.onnx.is_in_onnx_export():
+        settings = {"first": first, "group": group, "one_for_group": int(one_for_group), "size": size}
+        settings |= {"norms_first": int(norms_first)}
+        inputs, epsilon = [x, gates, live, norm.weight if norm else None], norm.epsilon if norm else 0.0
+        return node("Gate", inputs, [(torch.float32, x.shape)], activation=activation, epsilon=epsilon, **settings)[0]
+
+    def normalised(x: Tensor, norm: Norm) -> Tensor:
+        x = functional.rms_norm(x.unflatten(1, (-1, group)), [group], None, norm.epsilon).flatten(1)
+        return x * norm.weight.repeat(size // norm.size)
+
+    opening = ACTIVATIONS[activation](gates[:, first:])
+    x = normalised(x, norm) if norm and norms_first else x
+    x = x * (opening.repeat_interleave(group, dim=1) if one_for_group else opening)
+    return normalised(x, norm) if norm and not norms_first else x
+
+
 def project(x: Tensor, parts: Sequence[Projection], stream: Tensor | None) -> Tensor:
     """x times the parts, side by side. Calibration takes its place, and wants the `stream` that it will be added to."""
-    if has_torch_function((x,)):
+    if has_torch_function((x,)) and not parts[0].exact:
         return handle_torch_function(project, (x,), x, parts, stream)
     return torch.cat([functional.linear(x, part.weight, part.bias) for part in parts], dim=1)
 
@@ -91,7 +132,7 @@ def linear(
     "swiglu" and "geglu" gate the second half of the columns by the first; "gelu" is the tanh form.
     A `cap` stands for the activation cap * tanh(y / cap). A back end may skip the columns that are not `wanted`.
     """
-    activation = "softcap" if cap else activation
+    activation, scale = "softcap" if cap else activation, parts[0].scale
     if torch.onnx.is_in_onnx_export():
         outputs = sum(part.weight.shape[0] for part in parts) // (2 if activation.endswith("glu") else 1)
         weights = [part.weight for part in parts] + [part.bias for part in parts if part.bias is not None]
@@ -102,18 +143,19 @@ def linear(
             parts=len(parts),
             activation=activation,
             cap=cap,
+            scale=scale,
+            exact=int(parts[0].exact),
             **_norm_attributes(norm),
         )[0]
     picked = slice(None) if picks is None else picks
-    stream = None if residual is None or activation != "none" else residual[picked]
+    stream = None if residual is None or activation != "none" else residual[picked] / scale
     y = project(_normalised(x[picked], norm), parts, stream)
+    y = y if scale == 1 else y * scale
     if activation.endswith("glu"):
-        gate, up = y.chunk(2, dim=1)
-        y = (functional.silu(gate) if activation == "swiglu" else functional.gelu(gate, approximate="tanh")) * up
-    elif activation == "gelu":
-        y = functional.gelu(y, approximate="tanh")
-    elif activation == "silu":
-        y = functional.silu(y)
+        gates, up = y.chunk(2, dim=1)
+        y = ACTIVATIONS["silu" if activation == "swiglu" else "gelu"](gates) * up
+    elif activation in ACTIVATIONS:
+        y = ACTIVATIONS[activation](y)
     elif cap:
         y = cap * torch.tanh(y / cap)
     return y if residual is None else residual[picked] + y

@@ -18,4 +18,5 @@ def build(config: Config, context: int | None) -> Transformer:
     elif rope.get("rope_type", str, "default") != "default":
         raise UnsupportedModelError(f"RoPE scaling {rope.values['rope_type']!r} is not supported for Phi-3")
     sliding = [config.has("sliding_window")] * config.size("num_hidden_layers", most=1024)
-    return Transformer(config, context, Traits(fused=True, sliding=sliding, partial_rotation=True, rope=rope))
+    traits = Traits(fused_attention=True, fused_mlp=True, sliding=sliding, partial_rotation=True, rope=rope)
+    return Transformer(config, context, traits)

@@ -43,6 +43,7 @@ class Internals:
         for runner in self.runners.values():
             for cache in runner.kv_cache.sequences:
                 if not cache.length:
+                    runner.kv_cache.repair(cache)
                     runner.prefill(cache, [0])
                     runner.kv_cache.rewind(cache, 0)
 

@@ -56,6 +56,7 @@ class Loop:
                     sequence.stats.reused_tokens = sequence.cache.length
             elif sequence.cache.length >= len(sequence.tokens):  # it was rolled back after its commit
                 self.kv_cache.rewind(sequence.cache, len(sequence.tokens) - 1)
+            self.kv_cache.repair(sequence.cache)
             is_decoding = sequence.stats.rounds and sequence.cache.length == len(sequence.tokens) - 1
             (this.decoding if is_decoding else this.prefilling).append(sequence)
         return this

@@ -1,8 +1,11 @@
 """Tiny random checkpoints, and drafters whose behaviour is known."""
 
 import functools
+import itertools
 import json
 import random
+import re
+import sys
 
 import numpy as np
 import pytest
@@ -33,6 +36,7 @@ PROMPT = "the cat sat on the mat, and the cat sat on the hat"
 MARGINS = {"fp32": 0.001, "fp16": 0.25, "bf16": 1.0}
 
 MIXED = ["sliding_attention", "full_attention"]
+MULTIPLIERS = {"embedding_multiplier": 3, "attention_multiplier": 0.4, "residual_multiplier": 0.7, "logits_scaling": 2}
 FAMILIES = {
     "qwen2": {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1},
     "qwen3": {"head_dim": 32, "tie_word_embeddings": True},
@@ -69,7 +73,83 @@ FAMILIES = {
     },
     "smollm3": {"no_rope_layer_interval": 2, "tie_word_embeddings": True},
     "gpt2": {"scale_attn_by_inverse_layer_idx": True, "tie_word_embeddings": True},
+    "ministral3": {
+        "head_dim": 24,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 500.0,
+            "factor": 6.0,
+            "original_max_position_embeddings": 50,
+            "beta_fast": 4.0,
+            "mscale": 1.3,
+            "mscale_all_dim": 0.7,
+            "llama_4_scaling_beta": 0.4,
+        },
+    },
+    "gemma4_text": {
+        "hidden_size": 72,
+        "num_hidden_layers": 5,
+        "layer_types": [*MIXED, "sliding_attention", *MIXED],
+        "head_dim": 12,
+        "global_head_dim": 40,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "sliding_window": 9,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "vocab_size_per_layer_input": VOCABULARY,
+        "hidden_size_per_layer_input": 20,
+        "final_logit_softcapping": 6.0,
+        "tie_word_embeddings": True,
+    },
+    "qwen3_5_text": {
+        "hidden_size": 72,
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "head_dim": 24,
+        "attention_bias": True,
+        "linear_num_key_heads": 3,
+        "linear_num_value_heads": 6,
+        "linear_key_head_dim": 20,
+        "linear_value_head_dim": 36,
+        "rope_parameters": {"rope_theta": 300.0, "partial_rotary_factor": 0.5, "mrope_section": [2, 2, 2]},
+    },
+    "lfm3": {
+        "hidden_size": 72,
+        "num_hidden_layers": 4,
+        "layer_types": ["conv", *MIXED, "conv"],
+        "head_dim": 20,
+        "sliding_window": 11,
+        "attention_bias": True,
+    },
+    "lfm2": {"hidden_size": 72, "layer_types": ["conv", "full_attention"], "conv_bias": True, "block_multiple_of": 20},
+    "lfm2_moe": {
+        "num_hidden_layers": 3,
+        "layer_types": ["conv", "full_attention", "conv"],
+        "num_dense_layers": 1,
+        "num_experts": 5,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 44,
+        "routed_scaling_factor": 1.7,
+    },
+    "granitemoehybrid": MULTIPLIERS
+    | {
+        "hidden_size": 72,
+        "layer_types": ["linear_attention", "full_attention"],
+        "mamba_n_heads": 6,
+        "mamba_n_groups": 2,
+        "mamba_d_state": 14,
+        "mamba_proj_bias": True,
+        "mamba_chunk_size": 32,
+        "intermediate_size": 28,
+        "num_local_experts": 3,
+        "shared_intermediate_size": 52,
+    },
+    "granitemoe": MULTIPLIERS | {"num_local_experts": 7, "num_experts_per_tok": 3, "tie_word_embeddings": True},
+    "qwen3_moe": {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 40, "mlp_only_layers": [0]},
+    "olmoe": {"hidden_size": 72, "num_experts": 19, "num_experts_per_tok": 4, "intermediate_size": 24},
 }
+RECURRENT = ["qwen3_5_text", "lfm2", "lfm3", "granitemoehybrid"]
 
 
 def quick(values, *chosen):
@@ -129,6 +209,13 @@ def tiny_model(seed=0, family="llama", **changes):
     for parameter in model.parameters():
         if parameter.ndim == 1:  # norms and biases start out constant, which would hide mistakes
             parameter.add_(0.2 * torch.randn_like(parameter))
+    for name, own in [*model.named_parameters(), *model.named_buffers()]:
+        if name.endswith(("expert_bias", "layer_scalar")):
+            own.add_(0.2 * torch.randn_like(own))
+        elif name.endswith("A_log"):  # or a state would forget all but its last tokens
+            own.sub_(4)
+        elif re.search(r"conv(1d)?\.weight$", name):
+            own.normal_(std=0.5)
     model.get_output_embeddings().weight.mul_(3)  # for distributions that are far from flat
     return model
 
@@ -193,6 +280,27 @@ def together(model, *calls):
         except (foretree.ForetreeError, RuntimeWarning) as error:
             outcomes.append(error)
     return outcomes
+
+
+def interrupted_at(line, call):
+    """Raises KeyboardInterrupt at the n-th line of Foretree's that runs. Returns whether it got that far."""
+    lines = itertools.count()
+
+    def trace(frame, event, _):
+        if not frame.f_globals.get("__name__", "").startswith("foretree."):
+            return None
+        if event == "line" and next(lines) == line:
+            raise KeyboardInterrupt
+        return trace
+
+    sys.settrace(trace)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(None)
+    return False
 
 
 def fix_latency(monkeypatch, seconds):

@@ -98,7 +98,11 @@ def test_the_loop_reads_no_clock():
 
 def test_python_and_the_kernels_agree_on_their_constants():
     stated = dict(re.findall(r"constexpr int (k\w+) = (\d+);", (ROOT / "kernels" / "kernels.h").read_text()))
-    assert [int(stated[name]) for name in ("kPanel", "kBlock", "kMaxHead", "kScaleRows")] == [
+    assert [
+        int(stated[name]) for name in ("kMaxTaps", "kMaxExperts", "kPanel", "kBlock", "kMaxHead", "kScaleRows")
+    ] == [
+        layout.MAX_TAPS,
+        layout.MAX_EXPERTS,
         layout.PANEL,
         layout.BLOCK,
         layout.MAX_HEAD_DIM,

@@ -92,7 +92,8 @@ def train(
                     work.note_time()
                 write_corpus(work, bundle, split, WRITING_SHARE * seconds, threads, progress)
             corpus, parts = read_corpus(work), target.model.parts
-            matrices = (target.parameters.value_of(part.weight) for part in (parts.embedding, parts.output))
+            read = target.parameters.value_of
+            matrices = read(parts.embedding.weight), read(parts.output.weight) * parts.output.scale
             fitting = Fitting(student_class(target.sizes, *matrices), corpus, work, parts.logit_cap, device)
             fitting.run((1 - LAST_SHARE) * seconds, progress)
             found = measure(fitting.student, corpus.held_out)

@@ -15,6 +15,7 @@ from foretree.models import build_model
 from foretree.models.base import Dimensions
 from foretree.models.causal import OUTPUT, CausalModel
 from foretree.models.config import UnsupportedModelError
+from foretree.models.experts import Mixture
 from foretree.models.heads.base import Head
 from foretree.runtime.errors import ForetreeError
 
@@ -78,4 +79,10 @@ class SourceModel:
 def spec_of(module: nn.Module, sizes: Dimensions, source: str, architecture: str) -> dict[str, Any]:
     """For the manifest."""
     count = sum(parameter.numel() for parameter in module.parameters())
-    return dataclasses.asdict(sizes) | {"source": source, "architecture": architecture, "parameters": count}
+    spec = dataclasses.asdict(sizes) | {"source": source, "architecture": architecture, "parameters": count}
+    if isinstance(module, CausalModel):
+        spec["table_parameters"] = sum(table.weight.numel() for table in module.tables)
+    if mixtures := [own for own in module.modules() if isinstance(own, Mixture)]:
+        spec["expert_parameters"] = sum(weight.numel() for own in mixtures for weight in own.experts.parameters())
+        spec["expert_share"] = mixtures[0].routing.chosen / mixtures[0].routing.experts
+    return spec

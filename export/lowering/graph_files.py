@@ -9,7 +9,7 @@ from onnx import helper
 from foretree.export.lowering.trace import OPSET, attributes_of
 from foretree.export.lowering.weights import WeightFile, type_name
 from foretree.kernels import layout
-from foretree.runtime.bundle.constants import BUCKETS, CACHE, MAX_PICKS, MAX_ROWS
+from foretree.runtime.bundle.constants import BUCKETS, CACHE, MAX_PICKS, MAX_ROWS, STASH, STATE, TAIL
 from foretree.runtime.bundle.manifest import CacheKind, Graph, Tensor, Weights
 from foretree.runtime.cache.layouts import FlatLayout
 
@@ -69,8 +69,13 @@ def _cache_kinds(model: onnx.ModelProto) -> dict[str, CacheKind]:
     """Only our kernels leave unread what has slid out of a window."""
     attending = (node for node in model.graph.node if (node.domain, node.op_type) == (layout.DOMAIN, "Attention"))
     windowed = {node.input[1] for node in attending if attributes_of(node)["window"]}
-    names = (port.name for port in model.graph.input if port.name.startswith(CACHE))
-    return {name: "window" if name in windowed else "kv" for name in names}
+
+    def kind(name: str) -> CacheKind:
+        if name.endswith((TAIL, STATE, STASH)):
+            return "stash" if name.endswith(STASH) else "recurrent"
+        return "window" if name in windowed else "kv"
+
+    return {port.name: kind(port.name) for port in model.graph.input if port.name.startswith(CACHE)}
 
 
 def _static_copy(model: onnx.ModelProto, sizes: Mapping[str, int]) -> onnx.ModelProto:

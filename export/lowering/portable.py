@@ -17,12 +17,14 @@ from torch.nn import functional
 
 from foretree.export.lowering.builder import Builder
 from foretree.export.lowering.graph_files import Models, make_model, shape_of
-from foretree.export.lowering.portable_weights import PortableWeights
+from foretree.export.lowering.portable_recurrence import RecurrenceLowering, recurrent_placement, recurrent_ports
+from foretree.export.lowering.portable_weights import PortableWeights, QuantizedMatrix
 from foretree.export.lowering.trace import Trace, attributes_of
 from foretree.export.lowering.weights import WeightFile, WeightSource
 from foretree.export.quantize.rounding import BITS
+from foretree.models.experts import of_expert
 from foretree.models.operators import DOMAIN
-from foretree.runtime.bundle.constants import CACHE, MAX_PICKS, MAX_ROWS, UPDATED
+from foretree.runtime.bundle.constants import CACHE, MAX_PICKS, MAX_ROWS, STATE, TAIL, UPDATED
 
 HALVES = ("keys", "values")
 FP32_PORTS = ("logits", "states", "next_states")  # whatever the precision inside
@@ -60,6 +62,8 @@ class _Lowering:
         self._shapes: dict[str, list[Any]] = {
             port.name: shape_of(port) for port in [*trace.graph.input, *trace.graph.output]
         }
+        recurrence = RecurrenceLowering(self.shared, weights, self._shapes)
+        self._convolve, self._recur, self._fold = recurrence.convolve, recurrence.recur, recurrence.fold
 
     def model(self) -> onnx.ModelProto:
         graph = self._trace.graph
@@ -67,8 +71,10 @@ class _Lowering:
         nodes = self._with_fp32_ports(self.shared.nodes + lowered)
         used = {name for node in nodes for name in node.input}
         inputs = [new for port in graph.input if port.name not in PLACEMENT for new in self.ports(port)]
-        inputs += [helper.make_tensor_value_info(name, *kind) for name, kind in PLACEMENT.items()]
-        outputs = [new for port in graph.output for new in self.ports(port)]
+        placement = PLACEMENT | recurrent_placement(self._shapes)
+        inputs += [helper.make_tensor_value_info(name, *kind) for name, kind in placement.items()]
+        made = {name for node in nodes for name in node.output}  # a pass changes only the stash, and a fold the state
+        outputs = [new for port in graph.output for new in self.ports(port) if new.name in made]
         initializers = [*graph.initializer, *self._weights.file.initializers.values()]
         return make_model(nodes, [port for port in inputs if port.name in used], outputs, initializers)
 
@@ -92,6 +98,9 @@ class _Lowering:
         if not port.name.startswith(CACHE):
             return [helper.make_tensor_value_info(port.name, port.type.tensor_type.elem_type, shape_of(port))]
         cache, suffix, _ = port.name.partition(UPDATED)
+        if cache.endswith((TAIL, STATE)):
+            own = recurrent_ports(cache, shape_of(port), self._weights.data_type)
+            return [helper.make_tensor_value_info(name + suffix, *kind) for name, kind in own.items()]
         shape = shape_of(port)[1:]
         return [
             helper.make_tensor_value_info(f"{cache}.{half}{suffix}", self._weights.data_type, shape) for half in HALVES
@@ -127,6 +136,7 @@ class _Lowering:
         picks: str = "",
         weight: str = "",
         bias: str = "",
+        scale: str = "",
         *,
         norm: str,
         epsilon: float,
@@ -139,10 +149,87 @@ class _Lowering:
             x = self._rms_norm(ops, x, weight, offset, epsilon)
             x = ops.Add(x, self._weights.plain([bias])) if bias else x
         x = ops.Gelu(x) if gelu else x
-        return [ops.Add(x, ops.Gather(residual, picks) if picks else residual) if residual else x]
+        x = ops.Add(x, ops.Gather(residual, picks) if picks else residual) if residual else x
+        return [ops.Mul(x, self._weights.plain([scale])) if scale else x]
 
-    def _gelu(self, ops: Builder, x: str) -> str:
-        return ops.Gelu(x, approximate="tanh")
+    def _gate(
+        self,
+        ops: Builder,
+        *inputs: str,
+        first: int,
+        size: int,
+        group: int,
+        activation: str,
+        one_for_group: int,
+        norms_first: int,
+        epsilon: float,
+    ) -> list[str]:
+        x, gates, _live, weight = (*inputs, "")[:4]
+        groups, width = size // group, 1 if one_for_group else group
+        gates = ops.Reshape(ops.Slice(gates, [first], [first + groups * width], [1]), [-1, groups, width])
+        gates = ops.Sigmoid(gates) if activation == "sigmoid" else self._activated(ops, gates, activation)
+
+        def normalised(x: str) -> str:
+            x = ops.RMSNormalization(x, self._weights.floats(f"ones.{group}", torch.ones(group)), epsilon=epsilon)
+            return ops.Mul(x, ops.Reshape(self._weights.plain([weight]), [-1, group]))
+
+        x = ops.Reshape(x, [-1, groups, group])
+        x = ops.Mul(normalised(x) if weight and norms_first else x, gates)
+        return [ops.Reshape(normalised(x) if weight and not norms_first else x, [-1, size])]
+
+    def _experts(
+        self,
+        ops: Builder,
+        *inputs: str,
+        count: int,
+        chosen: int,
+        inner: int,
+        sigmoid: int,
+        renormalises: int,
+        scale: float,
+        **norm: float,
+    ) -> list[str]:
+        """Shapes are static, so every row goes through every expert, as through one wide MLP."""
+        x, residual, logits, _live, norm_weight, bias, *first = inputs
+        gates, ups, downs = ([of_expert(name, expert) for expert in range(count)] for name in first)
+        logits = ops.Cast(logits, to=TensorProto.FLOAT)
+        chances = ops.Sigmoid(logits) if sigmoid else ops.Softmax(logits)
+        merits = ops.Add(chances, self._weights.source.parameters.tensor(bias).float().numpy()) if bias else logits
+        best = ops.Cast(ops.several("TopK", 2, merits, [chosen])[1], to=TensorProto.INT32)
+        taken = ops.Cast(ops.Equal(ops.Unsqueeze(best, [2]), np.arange(count, dtype=np.int32)), to=TensorProto.FLOAT)
+        shares = ops.Mul(chances, ops.ReduceSum(taken, [1], keepdims=0))
+        if renormalises:
+            shares = ops.Div(shares, ops.Add(ops.ReduceSum(shares, [1]), 1e-6 * sigmoid))
+        shares = ops.Unsqueeze(ops.Cast(ops.Mul(shares, scale), to=self._weights.data_type), [2])
+        y = self._product(ops, self._rms_norm(ops, x, norm_weight, **norm), gates + ups, axis=0)
+        y = ops.Mul(ops.Reshape(self._activated(ops, y, "swiglu"), [-1, count, inner]), shares)
+        return [ops.Add(self._product(ops, ops.Reshape(y, [-1, count * inner]), downs, axis=1), residual)]
+
+    def _product(self, ops: Builder, x: str, matrices: list[str], axis: int) -> str:
+        """With the experts' matrices, joined along this axis."""
+        if self._bits == 32:
+            return ops.Gemm(x, self._weights.plain(matrices, axis), transB=1)
+        matrix = self._weights.quantized_experts(matrices, self._bits, axis)
+        return self._quantized_product(
+            ops, ops.Mul(x, self._weights.floats(f"{matrices[0]}.gain", matrix.gain)), matrix
+        )
+
+    def _quantized_product(self, ops: Builder, x: str, matrix: QuantizedMatrix) -> str:
+        """x is balanced already."""
+        layout, count = {"axis": 1}, len(matrix.gain)
+        if group := matrix.group:
+            if padding := -count % group:
+                x = ops.Pad(x, [0, 0, 0, padding])
+            rotated = ops.MatMul(ops.Reshape(x, [-1, group]), self._weights.rotation(group))
+            x, layout = ops.Reshape(rotated, [-1, count + padding]), {"axis": 0, "block_size": group}
+        y = ops.MatMul(x, ops.DequantizeLinear(matrix.levels, matrix.scales, **layout))
+        return ops.Slice(y, [0], [matrix.columns], [1]) if matrix.padded_columns != matrix.columns else y
+
+    def _activated(self, ops: Builder, x: str, activation: str) -> str:
+        if activation.endswith("glu"):
+            gates, up = ops.several("Split", 2, x, axis=1, num_outputs=2)
+            return ops.Mul(self._activated(ops, gates, "silu" if activation == "swiglu" else "gelu"), up)
+        return ops.Gelu(x, approximate="tanh") if activation == "gelu" else ops.Mul(x, ops.Sigmoid(x))
 
     def _capped(self, ops: Builder, x: str, cap: float) -> str:
         return ops.Mul(ops.Tanh(ops.Mul(x, self._number(1 / cap))), self._number(cap))
@@ -157,12 +244,12 @@ class _Lowering:
         offset: float,
         activation: str,
         cap: float,
+        scale: float,
+        exact: int,
     ) -> list[str]:
         x, _live, picks, residual, _wanted, norm_weight, norm_bias, *rest = inputs
         weights, matrices, biases = self._weights, rest[:parts], rest[parts:]
-        shapes = [weights.source.parameters.shapes[name] for name in matrices]
-        columns, count = sum(shape[0] for shape in shapes), shapes[0][1]
-        matrix = None if self._bits == 32 else weights.quantized(matrices, self._bits)
+        matrix = None if self._bits == 32 or exact else weights.quantized(matrices, self._bits)
         if picks:
             x, residual = ops.Gather(x, picks), residual and ops.Gather(residual, picks)
         balance = matrix.gain if matrix else 1
@@ -178,29 +265,15 @@ class _Lowering:
         elif matrix:
             x = ops.Mul(x, weights.floats(f"{ops.prefix}.gain", matrix.gain))
 
-        if matrix is None:
-            y = ops.Gemm(x, weights.plain(matrices), transB=1)
-        else:
-            layout = {"axis": 1}
-            if group := matrix.group:
-                if padding := -count % group:
-                    x = ops.Pad(x, [0, 0, 0, padding])
-                x = ops.Reshape(ops.MatMul(ops.Reshape(x, [-1, group]), weights.rotation(group)), [-1, count + padding])
-                layout = {"axis": 0, "block_size": group}
-            y = ops.MatMul(x, ops.DequantizeLinear(matrix.levels, matrix.scales, **layout))
-            if matrix.padded_columns != columns:
-                y = ops.Slice(y, [0], [columns], [1])
+        y = self._quantized_product(ops, x, matrix) if matrix else ops.Gemm(x, weights.plain(matrices), transB=1)
         if biases:
             y = ops.Add(y, weights.plain(biases))
-        if activation.endswith("glu"):
-            gate, up = ops.several("Split", 2, y, axis=1, num_outputs=2)
-            y = ops.Mul(ops.Mul(gate, ops.Sigmoid(gate)) if activation == "swiglu" else self._gelu(ops, gate), up)
-        elif activation == "gelu":
-            y = self._gelu(ops, y)
-        elif activation == "silu":
-            y = ops.Mul(y, ops.Sigmoid(y))
-        elif cap:
+        if scale != 1:
+            y = ops.Mul(y, self._number(scale))
+        if cap:
             y = self._capped(ops, y, cap)
+        elif activation != "none":
+            y = self._activated(ops, y, activation)
         return [ops.Add(y, residual) if residual else y]
 
     @functools.cached_property

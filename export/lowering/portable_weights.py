@@ -27,6 +27,7 @@ class QuantizedMatrix:
     scales: str
     gain: Tensor  # undoes the balancing: one factor for each input
     group: int  # inputs that are rotated together and share a scale; 0 if each column has one scale
+    columns: int
     padded_columns: int
 
 
@@ -50,10 +51,10 @@ class PortableWeights:
             self.file.add(name, values.view(torch.uint8).numpy(), self.data_type, values.shape)
         return name
 
-    def plain(self, names: list[str]) -> str:
-        """The checkpoint's tensors, one above the other. A tied matrix is stored once."""
+    def plain(self, names: list[str], axis: int = 0) -> str:
+        """The checkpoint's tensors, joined along this axis. A tied matrix is stored once."""
         if names[0] not in self.file.initializers:
-            self.floats(names[0], self._stacked(names))
+            self.floats(names[0], self._stacked(names, axis))
         return names[0]
 
     def rotation(self, group: int) -> str:
@@ -64,18 +65,31 @@ class PortableWeights:
             self._quantized[names[0]] = self._quantize(names, bits)
         return self._quantized[names[0]]
 
+    def quantized_experts(self, names: list[str], bits: int, axis: int) -> QuantizedMatrix:
+        """One matrix of them all, which has one balance. So each weight goes to its nearest level."""
+        if names[0] not in self._quantized:
+            matrix, known = self._stacked(names, axis), self.source.input_mean_squares
+            measured = [known[name] for name in names if name in known]
+            inputs = (torch.cat(measured) if axis else torch.stack(measured).mean(0)) if measured else None
+            group = _group_size(matrix.shape[1], bits)
+            self._quantized[names[0]] = self._store(names[0], group, *_round_to_nearest(matrix, inputs, group, bits))
+        return self._quantized[names[0]]
+
     def _quantize(self, names: list[str], bits: int) -> QuantizedMatrix:
         shapes = [self.source.parameters.shapes[name] for name in names]
         outputs, count = sum(shape[0] for shape in shapes), shapes[0][1]
-        # The block sizes, and the one form of int8, that every TensorRT takes.
-        group = 0 if bits == 8 else 128 if count % 128 == 0 else 64
+        group = _group_size(count, bits)
         rounded = self.source.rounded and self.source.rounded.get(names[0])
         if rounded and rounded.group == group:
             unit = _power_of_two(rounded.factors)
             factors, parts = rounded.factors / unit, [(rounded.levels, rounded.scales.float() * DAMPING[group] / unit)]
             self.source.advance(outputs * count)
         else:
-            factors, parts = self._round_to_nearest(names[0], self._stacked(names), group, bits)
+            factors, parts = _round_to_nearest(self._stacked(names), self.source.measured(names[0]), group, bits)
+        return self._store(names[0], group, factors, parts)
+
+    def _store(self, name: str, group: int, factors: Tensor, parts: list[tuple[Tensor, Tensor]]) -> QuantizedMatrix:
+        outputs = sum(len(levels) for levels, _ in parts)
         padding = (0, -outputs % 8)
         levels, scales = (functional.pad(torch.cat(own).T, padding) for own in zip(*parts, strict=True))
         scales = scales.where(scales > 0, 1)  # their levels are 0
@@ -85,34 +99,40 @@ class PortableWeights:
         else:
             stored, scales = (levels.numpy(), TensorProto.INT8, levels.shape), scales[0]
         return QuantizedMatrix(
-            self.file.add(f"{names[0]}.levels", *stored),
-            self.floats(f"{names[0]}.scales", scales),
+            self.file.add(f"{name}.levels", *stored),
+            self.floats(f"{name}.scales", scales),
             1 / factors,
             group,
+            outputs,
             levels.shape[1],
         )
 
-    def _round_to_nearest(
-        self, name: str, matrix: Tensor, group: int, bits: int
-    ) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
-        """The balancing factors, and the levels and scales of a few rows at a time."""
-        count = matrix.shape[1]
-        chunks = matrix.split(CHUNK_WEIGHTS // count + 1)
-        mean_squares = column_mean_squares(matrix)
-        factors = balance(
-            torch.ones(count) if (measured := self.source.measured(name)) is None else measured, mean_squares
-        )
-        factors /= _power_of_two(factors)
-
-        def chunk_levels(chunk: Tensor) -> tuple[Tensor, Tensor]:
-            chunk = chunk * factors
-            if group:
-                chunk = rotate(functional.pad(chunk, (0, -count % group)), group) * DAMPING[group]
-            return quantize(chunk, group or count, bits, positive=True)
-
-        return factors, list(map(chunk_levels, chunks))
-
-    def _stacked(self, names: list[str]) -> Tensor:
+    def _stacked(self, names: list[str], axis: int = 0) -> Tensor:
         parts = list(map(self.source.parameters.tensor, names))
         self.source.advance(sum(part.numel() for part in parts if part.ndim == 2))
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
+
+
+def _group_size(inputs: int, bits: int) -> int:
+    """The block sizes, and the one form of int8, that every TensorRT takes."""
+    return 0 if bits == 8 else 128 if inputs % 128 == 0 else 64
+
+
+def _round_to_nearest(
+    matrix: Tensor, input_mean_squares: Tensor | None, group: int, bits: int
+) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
+    """The balancing factors, and the levels and scales of a few rows at a time."""
+    count = matrix.shape[1]
+    chunks = matrix.split(CHUNK_WEIGHTS // count + 1)
+    factors = balance(
+        torch.ones(count) if input_mean_squares is None else input_mean_squares, column_mean_squares(matrix)
+    )
+    factors /= _power_of_two(factors)
+
+    def chunk_levels(chunk: Tensor) -> tuple[Tensor, Tensor]:
+        chunk = chunk * factors
+        if group:
+            chunk = rotate(functional.pad(chunk, (0, -count % group)), group) * DAMPING[group]
+        return quantize(chunk, group or count, bits, positive=True)
+
+    return factors, list(map(chunk_levels, chunks))

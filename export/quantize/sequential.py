@@ -33,6 +33,8 @@ def round_model(
     advance: Callable[[int], object],
 ) -> RoundedMatrices:
     """`positive` is for graphs that take no negative scale. `advance` is told of the parameters that are done."""
+    if source.spec.get("expert_parameters"):  # two passes would choose other experts, and all have the same bits
+        effort = effort._replace(corrects_drift=False, int8_share=0)
     at_int8 = int8_matrices(source, texts, effort.int8_share)
     texts = texts * 2 if effort.corrects_drift else texts
     run = _Rounding(source, effort, positive, at_int8, RoundedMatrices(folder), advance)

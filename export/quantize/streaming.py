@@ -29,8 +29,13 @@ def rows_of(texts: list[list[int]]) -> Rows:
 
 
 def empty_caches(sizes: Dimensions, texts: list[list[int]]) -> list[Tensor]:
-    """One serves all layers, since each overwrites what it reads."""
-    return [torch.zeros(2, len(texts), sizes.kv_heads, max(map(len, texts)), sizes.head_dim)] * sizes.layers
+    """One serves all layers of a kind, since each overwrites what it reads."""
+    axes = {"sequences": len(texts), "capacity": max(map(len, texts))}
+    shapes = {cache: [axes.get(str(axis)) or int(axis) for axis in cache.shape] for cache in sizes.caches.values()}
+    if sizes.by_layer and not all(sizes.by_layer):  # but a layer that shares a cache reads it later
+        return [torch.zeros(shapes[cache]) for cache in sizes.caches.values()]
+    zeros = {cache: torch.zeros(shape) for cache, shape in shapes.items()}
+    return [zeros[cache] for cache in sizes.caches.values()]
 
 
 class StreamedWeights(TorchFunctionMode, ABC):

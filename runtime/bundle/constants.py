@@ -8,3 +8,5 @@ DEFAULT_CONTEXT = 8192  # tokens, for a model that declares more
 TOP = 8  # of the target's likeliest tokens at each node, that drafters can learn from
 CACHE = "cache."  # begins the name of each cache tensor
 UPDATED = ".updated"  # an output named for an input and this is the same buffer
+TAIL, STATE = ".conv", ".state"  # end the names of a convolution's cache and of a recurrence's
+STASH = ".stash"  # follows either, for what the pending rows would change in it

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from pathlib import Path, PurePosixPath
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, model_validator
 
@@ -14,7 +14,11 @@ FORMAT = 2  # the newest. It adds `requires`; a bundle that requires nothing is 
 NAMED_TEMPLATES = "named_templates"
 INT8_CACHE = "int8_cache"
 DRAFT_FEATURES = {"dflash", "dspark", "mtp", "assistant"}  # each is named as its kind of draft
-FEATURES = {NAMED_TEMPLATES, INT8_CACHE, *DRAFT_FEATURES}  # that a bundle may require of its reader
+RECURRENT_STATE, EXPERTS, SHARED_CACHE, GATES = "recurrent_state", "experts", "shared_cache", "gates"
+EXTENDED_ATTENTION = "extended_attention"
+OPERATOR_FEATURES = {RECURRENT_STATE, EXPERTS, SHARED_CACHE, GATES, EXTENDED_ATTENTION}
+# What a bundle may require of its reader.
+FEATURES = {NAMED_TEMPLATES, INT8_CACHE, *DRAFT_FEATURES, *OPERATOR_FEATURES}
 MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer.json"
 CHECKSUM = "checksum"
@@ -51,7 +55,9 @@ Precision = Literal["fp16", "bf16", "fp32"]
 DraftKind = Literal[
     "model", "pard", "eagle", "eagle3", "medusa", "mlp", "exit", "skip", "dflash", "dspark", "mtp", "assistant"
 ]
-CacheKind = Literal["kv", "window"]  # keys and values for each token; a window's layer reads only the latest
+# Keys and values for each token, of which a window's layer reads only the latest; or a state of fixed size, and the
+# stash of what pending rows would change in it.
+CacheKind = Literal["kv", "window", "recurrent", "stash"]
 
 
 class Record(BaseModel):
@@ -113,12 +119,26 @@ class ModelSpec(Record):
     architecture: str
     vocabulary: Size
     context: Annotated[int, Field(gt=0, le=MAX_CONTEXT)]
-    layers: NonNegativeInt  # that have a KV cache
+    layers: NonNegativeInt
     heads: Size
     kv_heads: Annotated[Size, Field(alias="key_heads")]
     head_dim: Annotated[Size, Field(alias="head_size")]
     window: NonNegativeInt = 0  # of the layers that have a sliding one
     parameters: Size
+    table_parameters: NonNegativeInt = 0  # of those, in embeddings that are only looked up
+    expert_parameters: NonNegativeInt = 0
+    expert_share: Annotated[float, Field(gt=0, le=1)] = 1  # of the experts, that one row takes
+
+    @model_validator(mode="after")
+    def _multiplies_something(self) -> Self:
+        if self.table_parameters + self.expert_parameters >= self.parameters:
+            raise ValueError("its parameters do not add up")
+        return self
+
+    @property
+    def active_parameters(self) -> float:
+        """That one row is multiplied by."""
+        return self.parameters - self.table_parameters - self.expert_parameters * (1 - self.expert_share)
 
 
 class DraftSpec(ModelSpec):

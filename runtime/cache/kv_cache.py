@@ -14,10 +14,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foretree.kernels.layout import BLOCK
-from foretree.runtime.bundle.archives import Arrays, checked
+from foretree.runtime.bundle.archives import Arrays, Section, checked
 from foretree.runtime.bundle.manifest import Graph
 from foretree.runtime.cache.keys import CacheKey
 from foretree.runtime.cache.layouts import BlockLayout, Move, layout_for
+from foretree.runtime.cache.recurrent import UNKNOWN, RecurrentState
+from foretree.runtime.cache.snapshots import NEAR, PERIOD, Snapshot, Snapshots, marks_for
 from foretree.runtime.cache.swap import KeptText, Owner, Segment, SwapSpace
 from foretree.runtime.cache.windows import SlidingWindows
 from foretree.runtime.engines.base import Engine, allocate_for, host_dtype, shape_of
@@ -26,6 +28,7 @@ from foretree.runtime.engines.memory import zeroed_bytes
 LEAST_COPY = BLOCK // 2  # tokens: fewer are prefilled sooner than they are copied
 SEGMENT = 8 * BLOCK  # tokens that are copied at a time
 STATES = "states"
+KEPT_SNAPSHOTS = 3  # of a text that is pinned or preempted
 
 
 class Pending(NamedTuple):
@@ -47,6 +50,7 @@ class SequenceCache:
         self._states = states
         self._owner: weakref.ref[Owner] | None = None
         self._last_acquired = 0
+        self._marks: set[int] = set()  # lengths at which recurrent state is to get a snapshot
 
     @property
     def tokens(self) -> Sequence[int]:
@@ -94,7 +98,12 @@ class KvCache:
         self.sizes = self.layout.sizes | {"sequences": sequences}
         self._commit_buffers = allocate_for(engine, f"{role}_commit", self.sizes)
         self._move = engine.bind(f"{role}_commit", self.sizes, self._commit_buffers)
-        self.tensors = {name: self._commit_buffers[name] for name in graph.caches}
+        self.tensors = {name: self._commit_buffers[name] for name in engine.graphs[f"{role}_commit"].caches}
+        self.recurrent = RecurrentState(engine, role, self.sizes) if f"{role}_fold" in engine.graphs else None
+        self.buffers = self.tensors | (self.recurrent.buffers if self.recurrent else {})  # that a pass shares
+        self.reruns_pending = bool(self.recurrent and engine.portable)  # whether a pass must hold all pending slots
+        self._end_tokens = frozenset(engine.bundle.manifest.text.end_tokens)
+        self._snapshots = Snapshots(sequences, self.recurrent.size if self.recurrent else 1, self._kept_snapshots)
         self.bytes = sequences * bytes_per_sequence(graph, engine.portable, context, max_rows)  # without swap space
         self._state_size = _state_size(graph)
         shape = sequences, context + max_rows, self._state_size
@@ -118,10 +127,11 @@ class KvCache:
         self._swap.release()
         cache = max(self.sequences if among is None else among, key=lambda cache: self._preference(cache, key))
         if (previous := cache.owner) and previous is not owner and not previous.ended:
-            self._swap.keep(CacheKey(list(cache.tokens), cache._key.digest), previous)
+            self._keep(cache, previous)
         for own in self.sequences:
             if own is cache or own.owner is owner:
                 own._owner = None
+        cache._marks = set()
         self.reuse(cache, key)
         cache._owner, cache._last_acquired = weakref.ref(owner) if owner else None, next(self._clock)
         self._swap.release(owner)
@@ -130,18 +140,31 @@ class KvCache:
 
     def reuse(self, cache: SequenceCache, key: CacheKey) -> None:
         """Makes this cache hold the longest prefix of `key` that any sequence holds, or that was swapped out."""
-        self.rewind(cache, cache._key.shared_length(key))
+        if not self.recurrent:
+            self._reuse_keys(cache, key, LEAST_COPY)
+            return
+        reach = self._reach(key)
+        for other in self.sequences:
+            if other is not cache and cache.length < other.length == other._key.shared_length(key):
+                self._take_snapshot(other, other._key)
+        length = self._with_state(cache, key, reach, cache._key.shared_length(key))
+        cache._marks |= marks_for(key.tokens, self._end_tokens) | ({reach} if reach >= length + NEAR else set())
+        self._reuse_keys(cache, CacheKey(key.tokens[:length], key.digest), 1)
+        self.repair(cache)
+
+    def _reuse_keys(self, cache: SequenceCache, key: CacheKey, least_copy: int) -> None:
+        self._truncate(cache, cache._key.shared_length(key))
         cache._key = cache._key._replace(digest=key.digest)
         donor = max(self.sequences, key=lambda other: self._resumable(other, other._key.shared_length(key)))
         resident = self._resumable(donor, donor._key.shared_length(key))
         kept = max(self._swap, key=lambda text: self._swapped_in(text, key), default=None)
         shared = self._swapped_in(kept, key) if kept else 0
         segments = []
-        if kept and shared >= min(resident + LEAST_COPY, len(kept.key.tokens) - 1):
+        if kept and shared >= min(resident + least_copy, len(kept.key.tokens) - 1):
             self._swap.touch(kept)
             segments = [segment for segment in kept.segments if resident < min(segment.end, shared) > segment.start]
         length = cache.length
-        if resident >= cache.length + (1 if segments else LEAST_COPY):
+        if resident >= cache.length + (1 if segments else least_copy):
             for segment in self._segments(donor, cache.length, resident):
                 self._write(cache, segment)
             length = resident
@@ -150,11 +173,33 @@ class KvCache:
             length = max(length, min(segment.end, shared))
         cache._key.tokens.extend(key.tokens[cache.length : self._resumable(cache, length)])
         if self._windows:  # forgets the gaps of what was copied beyond its end
-            self.rewind(cache, cache.length)
+            self._truncate(cache, cache.length)
 
     def rewind(self, cache: SequenceCache, length: int) -> int:
-        """Keeps at most this many committed tokens. Returns how many it kept: fewer, if a window has slid past."""
+        """Keeps at most this many committed tokens, and returns how many.
+
+        They are fewer if a window has slid past, or if recurrent state has no snapshot there.
+        """
+        self._truncate(cache, length)
+        self.repair(cache)
+        return cache.length
+
+    def repair(self, cache: SequenceCache) -> None:
+        """If its recurrent state is not that of its tokens, it goes back to the last snapshot."""
+        if not self.recurrent or self.recurrent.lengths[cache.index] == cache.length:
+            return
+        while (length := self._with_state(cache, cache._key, cache.length, cache.length)) < cache.length:
+            self._truncate(cache, length)
+        if self.recurrent.lengths[cache.index] != length:
+            snapshot = self._snapshots.within(cache._key, length)[-1] if length else None
+            self.recurrent.write(cache.index, length, snapshot.arrays if snapshot else None)
+            if snapshot:
+                self._snapshots.touch(snapshot)
+
+    def _truncate(self, cache: SequenceCache, length: int) -> None:
         length = self._resumable(cache, min(length, cache.length))
+        if self.recurrent and self.recurrent.lengths[cache.index] > length:
+            self.recurrent.lengths[cache.index] = UNKNOWN
         for text in self._swap if length < cache.length else ():
             others = (
                 self.whole(other, other._key.shared_length(text.key)) for other in self.sequences if other is not cache
@@ -165,7 +210,6 @@ class KvCache:
         del cache._key.tokens[length:]
         if self._windows:
             self._windows.rewind(cache.index, length)
-        return cache.length
 
     def whole(self, cache: SequenceCache, length: int) -> int:
         """How many of these leading tokens are still held by every layer. Only a request's windows slide."""
@@ -213,7 +257,10 @@ class KvCache:
         for cache, slots in paths.items():
             for move in moves[cache.index] if self._state_size else ():
                 cache._states[move.destination] = cache._states[move.source]
-            cache._key.tokens.extend([cache.pending.tokens[slot] for slot in slots])
+            tokens = [cache.pending.tokens[slot] for slot in slots]
+            if self.recurrent:
+                self._accept(self.recurrent, cache, slots, tokens)
+            cache._key.tokens.extend(tokens)
             self.begin(cache)
             if self._windows and cache.owner and self._windows.is_due(cache.index, cache.length):
                 kept = max((cache._key.shared_length(text.key) for text in self._swap), default=0)
@@ -221,7 +268,7 @@ class KvCache:
 
     def pin(self, cache: SequenceCache) -> None:
         """Its committed tokens will be swapped out rather than evicted, for as long as swap space has room."""
-        self._swap.keep(CacheKey(list(cache.tokens), cache._key.digest))
+        self._keep(cache, None)
         self._swap.trim()
 
     def unpin(self, key: CacheKey | None) -> bool:
@@ -230,17 +277,38 @@ class KvCache:
 
     def save(self, cache: SequenceCache) -> Iterator[tuple[str, NDArray[Any]]]:
         """Copies of its committed state, a tensor at a time."""
-        return self._read(cache, 0, cache.length)
+        yield from self._read(cache, 0, cache.length)
+        if self.recurrent:
+            snapshots = self._last_snapshots(cache)
+            yield "snapshots", np.array([snapshot.length for snapshot in snapshots], np.int32)
+            for snapshot in snapshots:
+                yield from ((f"{snapshot.length}/{name}", array) for name, array in snapshot.arrays.items())
 
     def load(self, cache: SequenceCache, key: CacheKey, arrays: Arrays) -> None:
         """What `save` gave for `key`. Raises ValueError or KeyError if the arrays do not fit."""
         self.rewind(cache, 0)
         self._write(cache, Segment(0, len(key.tokens), arrays))
+        snapshots = (
+            [
+                Snapshot(
+                    CacheKey(key.tokens[:length], key.digest), self.recurrent.checked(Section(arrays, str(length)))
+                )
+                for length in checked(arrays["snapshots"], np.int32, None, below=len(key.tokens) + 1).tolist()
+            ]
+            if self.recurrent
+            else []
+        )
         cache._key = CacheKey(list(key.tokens), key.digest)
+        for snapshot in snapshots:
+            self._snapshots.add(snapshot, self._is_of_use)
+        self.repair(cache)
 
     def clear(self) -> None:
         """Forgets every token, pinned or not. Sequences must acquire a cache again."""
         self._swap.clear()
+        self._snapshots.clear()
+        if self.recurrent:
+            self.recurrent.lengths = [UNKNOWN] * len(self.sequences)
         for cache in self.sequences:
             cache._owner, cache._key = None, CacheKey([])
 
@@ -248,8 +316,52 @@ class KvCache:
         """After a failed pass. Where a NaN would stay in the tensors, all that is cached goes with it."""
         if self.layout.keeps_nan:
             self.clear()
-            for tensor in self.tensors.values():
+            for tensor in self.buffers.values():
                 tensor.zero()
+
+    def _keep(self, cache: SequenceCache, owner: Owner | None) -> None:
+        self._swap.keep(CacheKey(list(cache.tokens), cache._key.digest), owner, self._last_snapshots(cache))
+
+    def _accept(self, recurrent: RecurrentState, cache: SequenceCache, slots: Sequence[int], tokens: list[int]) -> None:
+        """Stops at each mark for a snapshot."""
+        done, length = 0, cache.length
+        if recurrent.lengths[cache.index] != length:
+            recurrent.lengths[cache.index] = UNKNOWN
+        for count in range(1, len(slots) + 1):
+            if length + count in cache._marks or (length + count) % PERIOD == 0:
+                recurrent.accept(cache.index, slots[done:count])
+                self._take_snapshot(cache, CacheKey([*cache.tokens, *tokens[:count]], cache._key.digest))
+                done = count
+        recurrent.accept(cache.index, slots[done:])
+
+    def _take_snapshot(self, cache: SequenceCache, key: CacheKey) -> None:
+        """If its state is that of `key`, and there is none yet."""
+        if self.recurrent and self.recurrent.lengths[cache.index] == (length := len(key.tokens)) > 0:
+            if (known := self._snapshots.within(key, length)) and known[-1].length == length:
+                self._snapshots.touch(known[-1])
+            else:
+                snapshot = Snapshot(CacheKey(list(key.tokens), key.digest), self.recurrent.read(cache.index))
+                self._snapshots.add(snapshot, lambda own: own.begins(key) or self._is_of_use(own))
+
+    def _last_snapshots(self, cache: SequenceCache) -> list[Snapshot]:
+        self._take_snapshot(cache, cache._key)
+        return self._snapshots.within(cache._key, cache.length)[-KEPT_SNAPSHOTS:]
+
+    def _kept_snapshots(self) -> list[Snapshot]:
+        return [snapshot for text in self._swap for snapshot in text.snapshots]
+
+    def _is_of_use(self, snapshot: Snapshot) -> bool:
+        return self._reach(snapshot.key) == snapshot.length
+
+    def _reach(self, key: CacheKey) -> int:
+        """How many of its leading tokens have keys and values anywhere."""
+        known = [cache._key for cache in self.sequences] + [text.key for text in self._swap]
+        return max(own.shared_length(key) for own in known)
+
+    def _with_state(self, cache: SequenceCache, key: CacheKey, most: int, shared: int) -> int:
+        """The most tokens of `key` that a recurrent state is known for. The cache's own counts up to `shared`."""
+        own = self.recurrent.lengths[cache.index] if self.recurrent else 0
+        return max([0, own if own <= shared else 0, *(found.length for found in self._snapshots.within(key, most))])
 
     def _resumable(self, cache: SequenceCache, length: int) -> int:
         return self._windows.resumable(cache.index, length) if self._windows else length

@@ -2,7 +2,7 @@
 
 import logging
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from foretree.runtime.bundle.archives import Arrays
 from foretree.runtime.cache.keys import CacheKey
+from foretree.runtime.cache.snapshots import Snapshot
 
 logger = logging.getLogger("foretree")
 
@@ -37,6 +38,7 @@ class KeptText:
 
     key: CacheKey
     owner: "weakref.ref[Owner] | None"  # None for a pinned prefix
+    snapshots: Sequence[Snapshot] = ()  # of any recurrent state: at its end, and shortly before
     segments: list[Segment] = field(default_factory=list)  # in order, up to its last token
 
     @property
@@ -57,9 +59,10 @@ class SwapSpace:
     def __iter__(self) -> Iterator[KeptText]:
         return iter(self._texts)
 
-    def keep(self, key: CacheKey, owner: Owner | None = None) -> None:
+    def keep(self, key: CacheKey, owner: Owner | None = None, snapshots: Sequence[Snapshot] = ()) -> None:
         own = None if owner is None else weakref.ref(owner)
-        self._texts = [*(text for text in self if (text.key, text.owner) != (key, own)), KeptText(key, own)]
+        others = (text for text in self if (text.key, text.owner) != (key, own))
+        self._texts = [*others, KeptText(key, own, snapshots)]
 
     def touch(self, text: KeptText) -> None:
         self._texts = [*(other for other in self if other is not text), text]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from foretree.runtime.bundle.constants import MAX_ROWS
 from foretree.runtime.cache.kv_cache import KvCache, Row
 from foretree.runtime.cache.layouts import FlatLayout
 from foretree.runtime.engines.base import Buffers
@@ -51,10 +52,27 @@ class PortableInputs:
         if "pick_of_row" in buffers:
             picks = np.cumsum([row.wants_logits for row in rows] + [False] * (bucket - len(rows)))
             buffers["pick_of_row"].host[:bucket] = np.maximum(picks - 1, 0)
+        if "stash_starts" in buffers:
+            _write_recurrence(buffers, rows, bucket)
         if "window_mask" in buffers:
             (windowed := buffers["window_mask"].host)[:bucket] = mask[:bucket]
             for row in windowed[: len(rows)]:
                 row[row.nonzero()[0][: -self._window]] = False
+
+
+def _write_recurrence(buffers: Buffers, rows: Sequence[Row], bucket: int) -> None:
+    """The rows are all the pending slots of their sequences."""
+    history, starts = buffers["history"].host, buffers["stash_starts"].host
+    kept, at_slot = history.shape[1] - 1, dict[tuple[int, int], int]()
+    history[:bucket], starts[:] = 0, MAX_ROWS
+    for at, (cache, slot, _) in enumerate(rows):
+        starts[cache.index], at_slot[cache.index, slot], parent = 0, at, cache.pending.parents[slot]
+        # Its inputs, among all sequences' tails and then the rows.
+        tail = range(cache.index * kept, (cache.index + 1) * kept)
+        history[at] = [*(tail if parent < 0 else history[at_slot[cache.index, parent], 1:]), len(starts) * kept + at]
+    if "tree_mask" in buffers:
+        buffers["tree_mask"].host[: len(rows)] = [cache.pending.masks[slot] for cache, slot, _ in rows]
+        buffers["counting"].host[:bucket] = range(bucket)
 
 
 def inputs_for(kv_cache: KvCache, window: int) -> KernelInputs | PortableInputs:

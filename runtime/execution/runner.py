@@ -26,15 +26,14 @@ class ModelRunner:
         """`given` are buffers shared with other graphs, and `sizes` their axes. `like` is another model's latency."""
         manifest = engine.bundle.manifest
         self.spec, self.kv_cache = spec, kv_cache
-        kinds = list(engine.graphs[graph].caches.values())
-        self.latency = LatencyModel(engine, spec, like, kinds.count("window") / max(1, len(kinds)))
+        self.latency = LatencyModel(engine, spec, like, list(engine.graphs[graph].caches.values()))
         self.max_rows, self.max_picks = manifest.max_rows, manifest.max_picks
         self._buckets = sorted(manifest.buckets)
         self._inputs = inputs_for(kv_cache, spec.window)
         shapes = [
             {**sizes, **kv_cache.sizes, "rows": rows, "picked": min(rows, self.max_picks)} for rows in self._buckets
         ]
-        self.buffers = allocate_for(engine, graph, shapes[-1], {**given, **kv_cache.tensors})
+        self.buffers = allocate_for(engine, graph, shapes[-1], {**given, **kv_cache.buffers})
         if not engine.portable and self.buffers["mask"].shape[1] != self.max_rows:
             raise engine.bundle.damaged("its buckets do not match its graphs")
         if wanted := self.buffers.get("wanted"):  # the blocks of the vocabulary that get logits
@@ -49,13 +48,19 @@ class ModelRunner:
         picks = [at for at, row in enumerate(rows) if row.wants_logits]
         if "tokens" in buffers:
             buffers["tokens"].host[:count] = [cache.pending.tokens[slot] for cache, slot, _ in rows]
-        buffers["positions"].host[:count] = [cache.length + cache.pending.depths[slot] for cache, slot, _ in rows]
+        if "positions" in buffers:
+            buffers["positions"].host[:count] = [cache.length + cache.pending.depths[slot] for cache, slot, _ in rows]
         if "picks" in buffers:
             buffers["picks"].host[:] = picks + [0] * (self.max_picks - len(picks))
         if "live_picks" in buffers:
             buffers["live_picks"].host[0] = len(picks)
         self._inputs.write(buffers, rows, self._buckets[fitting])
-        self._passes[fitting]()
+        if recurrent := self.kv_cache.recurrent:
+            if any(recurrent.lengths[cache.index] != cache.length for cache, _, _ in rows):
+                raise EngineError("a sequence's recurrent state was lost")
+            recurrent.run(self._passes[fitting])
+        else:
+            self._passes[fitting]()
         if rows:
             if self._gives_states:
                 self.kv_cache.store_states(rows, buffers[STATES].host)
@@ -71,7 +76,7 @@ class ModelRunner:
 
     def time_one_row(self) -> None:
         """So that the latency model knows a plain pass before the first request. Nothing is committed."""
-        cache = self.kv_cache.sequences[0]
+        self.kv_cache.repair(cache := self.kv_cache.sequences[0])
         for _ in range(2):  # it leaves out the first
             self.run([Row(cache, self.kv_cache.begin(cache, [0])[0], True)])
 

@@ -1,8 +1,10 @@
 """The latency model: what a forward pass costs on this device, learned from the passes that run anyway.
 
-    seconds = bend[rows] * max(streaming, per_row * rows) + per_key * cached keys + per_pair * rows * mean cached keys
+    seconds = bend[rows] * max(streaming * touched[rows], per_row * rows)
+              + per_key * cached keys + per_pair * rows * mean cached keys
 
 Weights stream at a fixed rate until arithmetic takes over (the maximum is a soft one).
+More rows touch more experts: each is taken to choose its own at random.
 A pass of one row measures the first, and a prefill the second, so the knee is known before the first tree.
 A Kalman filter tracks the logarithms of all these factors,
 and takes neighbouring row counts to bend alike. So the curve follows the context and the machine's load.
@@ -15,7 +17,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from foretree.runtime.bundle.manifest import ModelSpec
+from foretree.runtime.bundle.manifest import CacheKind, ModelSpec
 from foretree.runtime.engines.base import Engine
 
 SECONDS_PER_PASS = 100e-6
@@ -46,31 +48,34 @@ DRIFT = _covariance_of(speed=0.02, rates=0.01, attention=0.002, bends=0.004)  # 
 
 class LatencyModel:
     def __init__(
-        self, engine: Engine, spec: ModelSpec, like: "LatencyModel | None" = None, windowed: float = 0
+        self, engine: Engine, spec: ModelSpec, like: "LatencyModel | None" = None, caches: Sequence[CacheKind] = ()
     ) -> None:
         """Until it has measured a rate, a model borrows that of `like`, which runs on the same device.
 
-        `windowed` is the share of its layers that have a sliding window.
+        `caches` are those of its graph; by default, keys and values in each layer.
         """
         rates, quant, buckets = engine.rates, engine.bundle.manifest.quant, sorted(engine.bundle.manifest.buckets)
-        rows, cached = np.arange(buckets[-1] + 1), spec.layers * spec.head_dim
+        attending = caches.count("kv") + caches.count("window") if caches else spec.layers
+        rows, cached, active = np.arange(buckets[-1] + 1), attending * spec.head_dim, spec.active_parameters
+        further = (1 - spec.expert_share) - (1 - spec.expert_share) ** np.maximum(rows, 1)
+        touched = 1 + spec.expert_parameters * further / active
         # The output matrix is only for the rows that want logits.
-        self._output_share = min(0.5, spec.vocabulary * spec.heads * spec.head_dim / spec.parameters)
-        if engine.portable:  # stock operators pay for the whole bucket and the whole cache, live or not
+        self._output_share = min(0.5, spec.vocabulary * spec.heads * spec.head_dim / active)
+        if engine.portable:  # stock operators pay for the whole bucket, the whole cache and every expert
             rows, cached, self._output_share = np.take(buckets, np.searchsorted(buckets, rows)), 0, 0
+            active, touched = spec.parameters - spec.table_parameters, np.ones(len(rows))
         self._guess = [
-            spec.parameters * BYTES_PER_WEIGHT[quant] / rates.bytes
-            + SECONDS_PER_PASS
-            + spec.layers * rates.layer_seconds,
-            spec.parameters / (rates.float_products if quant == "none" else rates.products),
+            active * BYTES_PER_WEIGHT[quant] / rates.bytes + SECONDS_PER_PASS + spec.layers * rates.layer_seconds,
+            active / (rates.float_products if quant == "none" else rates.products),
             cached * spec.kv_heads * 4 / rates.bytes,
             cached * spec.heads * 2 / rates.float_products,
         ]
+        self._touched: list[float] = touched.tolist()  # by rows: the weights that are read, over those for one row
         self._paid_rows: list[int] = rows.tolist()
         places = np.interp(np.log(np.maximum(rows, 1)), KNOTS, range(len(KNOTS))).tolist()
         # For each row count: the state's index of the knot below it, and how far it is towards the next.
         self._knots = [(BENDS.start + (knot := min(int(at), len(KNOTS) - 2)), at - knot) for at in places]
-        self._window, self._windowed_share = spec.window, windowed
+        self._window, self._windowed_share = spec.window, caches.count("window") / max(1, attending)
         self.last_seconds = 0.0  # that a pass took
         self._followers: list[LatencyModel] = []
         self._unmeasured = [STREAMING, PER_ROW, PER_KEY, PER_PAIR]
@@ -111,7 +116,7 @@ class LatencyModel:
         self._hope[rows] = min(1.0, self._hope[rows] + (1 - HOPE) / FAMILIAR)
         work = 1 - self._output_share * (0 if picks is None else 1 - picks / rows)
         weights, (keys, per_row) = self._weights_seconds(rows, work), self._attention(lengths)
-        waiting = weights / (1 + (self._arithmetic_seconds(rows, work) / self._factors[STREAMING]) ** KNEE)
+        waiting = weights / (1 + (self._arithmetic_seconds(rows, work) / self._streaming_seconds(rows)) ** KNEE)
         slopes = [waiting, weights - waiting, keys, per_row * rows, *[0.0] * len(KNOTS)]
         knot, further = self._knots[rows]
         slopes[knot : knot + 2] = weights * (1 - further), weights * further
@@ -143,7 +148,10 @@ class LatencyModel:
         (knot, further), logs = self._knots[rows], self._logs
         arithmetic = self._arithmetic_seconds(rows, work)
         bend = math.exp(logs[knot] + further * (logs[knot + 1] - logs[knot]))
-        return bend * math.pow(self._factors[STREAMING] ** KNEE + arithmetic**KNEE, 1 / KNEE)
+        return bend * math.pow(self._streaming_seconds(rows) ** KNEE + arithmetic**KNEE, 1 / KNEE)
+
+    def _streaming_seconds(self, rows: int) -> float:
+        return self._factors[STREAMING] * self._touched[rows]
 
     def _arithmetic_seconds(self, rows: int, work: float) -> float:
         return self._factors[PER_ROW] * self._paid_rows[rows] * work

@@ -32,7 +32,7 @@ def assert_refused(tmp_path, complaint, model, **options):
         ({"model_type": "mamba"}, "architecture 'mamba'"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "relu"}, "hidden_act = 'relu'"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0}}, "RoPE scaling 'yarn'"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "RoPE scaling 'dynamic'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "RoPE scaling 'dynamic'"),
         ({"rope_parameters": {"rope_type": "linear"}}, "no factor"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),

@@ -10,11 +10,14 @@ import transformers
 
 import foretree
 from foretree.export import export
+from foretree.export.checkpoint.files import Checkpoint
+from foretree.export.checkpoint.source import SourceModel
+from foretree.export.quantize.streaming import StreamedWeights, empty_caches, rows_of
 from foretree.models import build_model
-from foretree.models.base import Rows
 from foretree.models.config import UnsupportedModelError
 from support import (
     FAMILIES,
+    MULTIPLIERS,
     RandomTrees,
     assert_same_until_a_tie,
     logits_of,
@@ -76,23 +79,21 @@ def test_quantized_it_stays_close_and_trees_roll_back_exactly(families, family):
             assert outcome(drafted) == outcome(plain) and drafted.stats.accepted > 10
 
 
-@pytest.mark.parametrize("family", quick(FAMILIES, "gemma3_text"))
-def test_the_torch_form_that_calibration_uses(families, family):
-    folder, _ = families(family, "none")
-    model, stored = (
-        build_model(json.loads((folder / "config.json").read_text())),
-        safetensors.torch.load_file(folder / "model.safetensors"),
-    )
-    weights = {name: stored[model.stored_names(name)[0]] for name, _ in model.named_parameters()}
-    model.load_state_dict(
-        {name: value.T if model.is_transposed(name) else value for name, value in weights.items()},
-        strict=False,
-        assign=True,
-    )
-    steps, live, sizes = torch.arange(150), torch.tensor([150]), model.dimensions
-    rows = Rows(torch.tensor(TOKENS), steps, steps, steps * 0, live * 0, steps <= steps[:, None], live, steps, live)
-    logits = model(rows, [torch.zeros(2, 1, sizes.kv_heads, 150, sizes.head_dim)] * sizes.layers).logits
-    np.testing.assert_allclose(logits, expected_logits(folder), atol=3e-4)
+class Multiplying(StreamedWeights):
+    def multiply(self, x, parts, stream):
+        return x @ self.stacked(parts).T
+
+
+def torch_logits(folder):
+    source, texts = SourceModel(Checkpoint(folder), None), [TOKENS[:9], TOKENS]
+    with Multiplying(source.parameters):
+        return source.model(rows_of(texts), empty_caches(source.sizes, texts)).logits[9:]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_torch_form_that_calibration_uses(tmp_path, family):
+    folder = save(tiny_model(family=family, **FAMILIES[family]), tmp_path)
+    np.testing.assert_allclose(torch_logits(folder), expected_logits(folder), atol=3e-4)
 
 
 @pytest.mark.slow
@@ -117,6 +118,75 @@ def test_gemma3_with_a_vision_tower_and_a_config_as_published(tmp_path):
         np.testing.assert_allclose(logits_of(model, TOKENS), expected, atol=3e-4)
 
 
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("granite", MULTIPLIERS | {"mlp_bias": True, "attention_bias": True}),
+        ("granitemoeshared", MULTIPLIERS | {"shared_intermediate_size": 20}),
+        ("granitemoehybrid", {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_conv_bias": False}),
+        ("gemma4_text", {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0, "attention_k_eq_v": False}),
+        ("lfm2", {"block_auto_adjust_ff_dim": False, "tie_word_embeddings": True}),
+        ("lfm2_moe", {"use_expert_bias": False, "norm_topk_prob": False}),
+        ("lfm3", {"use_sandwich_norm": False, "use_attention_gate": False}),
+        ("qwen3_moe", {"norm_topk_prob": True, "mlp_only_layers": [], "decoder_sparse_step": 2}),
+        ("qwen3", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 75}}),
+        ("qwen2", {"rope_parameters": {"rope_type": "yarn", "factor": 3.0, "truncate": False, "beta_slow": 2.0}}),
+    ],
+)
+def test_other_settings_and_stacked_experts(tmp_path, family, changes):
+    model = tiny_model(family=family, **FAMILIES.get(family, {}) | changes)
+    folder = save(model, tmp_path, save_original_format=False)
+    np.testing.assert_allclose(torch_logits(folder), expected_logits(folder), atol=3e-4)
+
+
+SMALL_TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+@pytest.mark.parametrize(
+    ("whole", "family", "tower"),
+    [
+        ("qwen3_5", "qwen3_5_text", {"hidden_size": 32, "intermediate_size": 32, "depth": 1, "out_hidden_size": 72}),
+        ("gemma4", "gemma4_text", SMALL_TOWER | {"num_key_value_heads": 2, "position_embedding_size": 16}),
+        ("mistral3", "ministral3", SMALL_TOWER | {"model_type": "pixtral"}),
+        ("lfm2_vl", "lfm2", SMALL_TOWER),
+    ],
+)
+def test_the_text_part_of_a_multimodal_checkpoint(tmp_path, caplog, whole, family, tower):
+    text = tiny_model(family=family, pad_token_id=2, **FAMILIES[family]).config
+    tied = {"tie_word_embeddings": text.tie_word_embeddings}
+    config = transformers.AutoConfig.for_model(whole, text_config=text.to_dict(), vision_config=tower, **tied)
+    model = transformers.AutoModelForImageTextToText.from_config(config).eval().requires_grad_(False)
+    expected = model(input_ids=torch.tensor([TOKENS])).logits[0]
+    np.testing.assert_allclose(torch_logits(save(model, tmp_path)), expected, atol=3e-4)
+    assert "not used" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "complaint"),
+    [
+        ("gemma4_text", {"enable_moe_block": True}, "enable_moe_block"),
+        ("gemma4_text", {"num_kv_shared_layers": 4}, "a layer of each type"),
+        ("granitemoehybrid", {"time_step_limit": [0.1, 2]}, "time_step_limit"),
+        ("granitemoehybrid", {"mamba_n_heads": 7}, "mamba_n_heads"),
+        ("lfm2", {"layer_types": ["conv", "conv"]}, "no attention layer"),
+        ("lfm2", {"conv_L_cache": 17}, "conv_L_cache must be from 1 to 16"),
+        ("olmoe", {"clip_qkv": 8.0}, "clip_qkv"),
+        ("olmoe", {"num_experts_per_tok": 20}, "num_experts_per_tok must be from 1 to 19"),
+        ("qwen3_5_text", {"linear_num_key_heads": 4}, "must divide"),
+    ],
+)
+def test_a_setting_that_cannot_run_is_refused_by_name(family, changes, complaint):
+    with pytest.raises(UnsupportedModelError, match=complaint):
+        build_model(tiny_model(family=family, **FAMILIES[family]).config.to_dict() | changes)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text"])
+def test_only_plain_attention_drafts_for_itself(tmp_path, family):
+    folder = save(tiny_model(family=family, **FAMILIES[family]), tmp_path / "checkpoint")
+    with pytest.raises(foretree.ForetreeError, match="cannot draft for itself"):
+        export(folder, tmp_path / "bundle", draft="self:skip", progress=False)
+
+
 @pytest.mark.slow
 def test_longrope_stops_at_its_original_context(families):
     with foretree.load(families("phi3", "none")[1]) as model:
@@ -127,9 +197,9 @@ def test_longrope_stops_at_its_original_context(families):
     ("family", "complaint"),
     [
         ("mixtral", "mixture of experts"),
-        ("qwen3_moe", "mixture of experts"),
+        ("qwen2_moe", "mixture of experts"),
         ("mamba2", "recurrent"),
-        ("lfm2", "recurrent"),
+        ("qwen3_next", "recurrent"),
     ],
 )
 def test_what_cannot_run_exactly_is_refused_by_name(family, complaint):

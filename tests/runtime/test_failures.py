@@ -19,7 +19,17 @@ from foretree.runtime.drafters.lookup.suffix import SuffixDrafter
 from foretree.runtime.model import internals_of
 from foretree.runtime.policy.constants import MAX_DRAFTER_NAMES
 from foretree.runtime.request.results import result_of
-from support import PROMPT, Oracle, fix_latency, on_every_backend, outcome, random_tokens, together, watch_passes
+from support import (
+    PROMPT,
+    Oracle,
+    fix_latency,
+    interrupted_at,
+    on_every_backend,
+    outcome,
+    random_tokens,
+    together,
+    watch_passes,
+)
 
 OPTIONS = {"max_tokens": 20, "ignore_eos": True, "temperature": 0.8, "seed": 5}
 TREE = {"drafter": "model", "tree": (2, 1)}
@@ -30,27 +40,6 @@ POISON = 299  # a token that the tokenizer lacks, and that OPTIONS never lead to
 def shared(bundle, backend):
     with foretree.load(bundle, backend=backend, max_sequences=3, threads=1) as loaded:
         yield loaded
-
-
-def interrupted_at(line, call):
-    """Raises KeyboardInterrupt at the n-th line of Foretree's that runs. Returns whether it got that far."""
-    lines = itertools.count()
-
-    def trace(frame, event, _):
-        if not frame.f_globals.get("__name__", "").startswith("foretree."):
-            return None
-        if event == "line" and next(lines) == line:
-            raise KeyboardInterrupt
-        return trace
-
-    sys.settrace(trace)
-    try:
-        call()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.settrace(None)
-    return False
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # in a generator that is being freed

@@ -53,8 +53,11 @@ class DraftRunner:
                 continue
             depths = cache.pending.depths
             before = cache.length + (depths[parent] + 1 if parent >= 0 else 0)
-            if before + len(pieces) > kv_cache.context or max(len(rows), len(depths)) + len(pieces) > model.max_rows:
+            again = len(depths) if kv_cache.reruns_pending and not (rows and rows[-1].cache is cache) else 0
+            needed = max(len(rows) + again, len(depths)) + len(pieces)
+            if before + len(pieces) > kv_cache.context or needed > model.max_rows:
                 continue
+            rows += [Row(cache, slot, False) for slot in range(again)]
             slots[node] = [parent := kv_cache.open(cache, piece, parent) for piece in pieces]
             rows += [Row(cache, slot, slot == parent) for slot in slots[node]]
             asked.append(node)
@@ -111,4 +114,5 @@ class DraftRunner:
         elif state.translated[0] < count:
             state.tokens[state.translated[1] :] = self.vocabulary.to_draft(sequence.tokens[state.translated[0] :])
             state.translated = count, len(state.tokens)
+        self._kv_cache.repair(state.cache)
         return state

@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> None:
     context = most if args.context is None else whole_number("context (for this bundle)", args.context, 1, most)
     memory = {name: _memory(manifest, lowering, context) for name, lowering in manifest.lowerings.items()}
     if args.json:
-        print(json.dumps(manifest.model_dump(by_alias=True) | {"memory": memory}, indent=1))
+        print(json.dumps(manifest.model_dump(by_alias=True, exclude_unset=True) | {"memory": memory}, indent=1))
         return
     print(f"format {manifest.format}, from {manifest.written_by}: {manifest.quant} for {', '.join(manifest.backends)}")
     for role, spec in ("target", manifest.target), ("draft", manifest.draft):
