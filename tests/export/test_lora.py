@@ -117,6 +117,14 @@ def test_the_merge_is_pefts(tmp_path, caplog, case):
     assert warnings == [True] * (case in ("tied embedding", "tied both"))
 
 
+@pytest.mark.parametrize("family", ["gemma4_text", "granitemoehybrid", "lfm2_moe", "lfm3", "olmoe", "qwen3_5_text"])
+def test_hybrids_and_mixtures(tmp_path, family):
+    base = save(model := tiny_model(family=family, **FAMILIES[family]), tmp_path / "base")
+    merged = train(model, tmp_path / "adapter", {} if family == "olmoe" else {"target_modules": "all-linear"})
+    ours, theirs = Checkpoint(base, lora=tmp_path / "adapter"), Checkpoint(save(merged, tmp_path / "merged"))
+    torch.testing.assert_close(*({name: own.tensor(name) for name in own.entries} for own in (ours, theirs)))
+
+
 def test_a_pickled_adapter_on_a_bf16_base(tmp_path):
     base = save(model := tiny_model().bfloat16(), tmp_path / "base")
     merged = train(model.float(), tmp_path / "adapter", {"target_modules": "all-linear"}, safe_serialization=False)
@@ -171,6 +179,7 @@ def test_its_own_tokenizer_and_template_come_first(adapter, checkpoint):
     assert read() == (new, "its own", [0, new])
 
 
+@pytest.mark.slow
 def test_hub_names_and_their_commits(tmp_path, adapter, checkpoint, trained, monkeypatch, caplog):
     asked, folders = set(), {"org/tuned": adapter.rename(tmp_path / "abc"), "org/base": checkpoint}
     folders["org/other"] = checkpoint

@@ -1,6 +1,7 @@
 """GPTQ, AWQ and compressed-tensors checkpoints read as the weights that were packed, or are refused in one line."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -11,9 +12,10 @@ import foretree
 from foretree.export import export
 from foretree.export.checkpoint.files import Checkpoint
 from foretree.export.checkpoint.source import SourceModel
-from support import edit_json, logits_of, random_tokens, save, tiny_model
+from support import FAMILIES, edit_json, logits_of, random_tokens, save, tiny_model
 
 Q = "model.layers.0.self_attn.q_proj"
+LATE = pytest.mark.slow  # found only after the tracing
 
 
 def gptq(**changes):
@@ -108,6 +110,21 @@ def test_the_weights_are_those_that_were_packed(tmp_path, settings):
     assert_reads_as(tmp_path, quantized(tmp_path, settings))
 
 
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_moe"])
+def test_hybrids_and_mixtures(tmp_path, family):
+    save(tiny_model(family=family, **FAMILIES[family]), tmp_path)
+    expected, stored = safetensors.torch.load((tmp_path / "model.safetensors").read_bytes()), {}
+    for name, tensor in expected.items():
+        parts = {"weight": tensor}
+        if name.endswith(("proj.weight", "qkv.weight")):
+            parts, expected[name] = pack(tensor, awq())
+        stored |= {re.sub("weight$", part, name): own.contiguous() for part, own in parts.items()}
+    safetensors.torch.save_file(stored, tmp_path / "model.safetensors")
+    edit_json(tmp_path / "config.json", quantization_config=awq())
+    checkpoint = SourceModel(Checkpoint(tmp_path), None).checkpoint
+    torch.testing.assert_close({name: checkpoint.tensor(name) for name in checkpoint.entries}, expected)
+
+
 def test_gptq_of_transposed_matrices_and_of_mixed_widths(tmp_path):
     assert_reads_as(tmp_path / "a", quantized(tmp_path / "a", gptq(), "gpt2"))
     own = {Q: {"bits": 8, "group_size": 16}}
@@ -152,8 +169,8 @@ def test_an_export(tmp_path):
         (gptq(), None, {f"{Q}.qzeros": None}, f"lacks the tensor {Q}.qzeros"),
         (gptq(), None, {f"{Q}.weight": torch.ones(64, 64)}, "beside qweight"),
         (gptq(desc_act=True), None, {f"{Q}.g_idx": None}, f"lacks the tensor {Q}.g_idx"),
-        (gptq(), None, {f"{Q}.g_idx": torch.full([64], 2).int()}, "names a group outside"),
-        (gptq(), None, {f"{Q}.scales": torch.ones(2, 64) / 0}, "NaN or infinity"),
+        pytest.param(gptq(), None, {f"{Q}.g_idx": torch.full([64], 2).int()}, "names a group outside", marks=LATE),
+        pytest.param(gptq(), None, {f"{Q}.scales": torch.ones(2, 64) / 0}, "NaN or infinity", marks=LATE),
         (awq(), awq(version="gemv"), {}, "version = 'gemv'"),
         (awq(), None, {f"{Q}.qweight": None}, f"lacks the tensor {Q}.qweight"),
         (compressed(), compressed() | {"format": "float-quantized"}, {}, "format = 'float-quantized'"),

@@ -110,7 +110,7 @@ class Adapter:
     def _check_settings(self) -> None:
         others = {name for name, value in (self.settings.model_extra or {}).items() if value}
         if variant := next((name for name in VARIANTS if name in others), None):
-            raise ForetreeError(f"{self._where}: {variant} is not supported")
+            raise ForetreeError(f"{self._where}: {variant} is not supported: merge the adapter with PEFT")
         if (start := self.settings.init_lora_weights) not in PLAIN_STARTS:
             raise ForetreeError(
                 f"{self._where}: init_lora_weights = {start!r} is not supported, since it may change the base model: "

@@ -25,8 +25,8 @@ class Recipe(NamedTuple):
 
 
 def _plain(name: str) -> str:
-    """A checkpoint and the model that loads it may nest the text model differently."""
-    return re.sub(r"^((model|language_model|transformer)\.)+", "", name)
+    """A checkpoint and the model that loads it may nest the text model, and name LFM3's gates, differently."""
+    return re.sub(r"^((model|language_model|transformer)\.)+", "", name).replace("attn.gate_proj.", "attn.g_proj.")
 
 
 class MergedWeights:
