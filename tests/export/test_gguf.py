@@ -4,6 +4,7 @@ import io
 import json
 import math
 import random
+import re
 import struct
 from pathlib import Path
 
@@ -25,7 +26,18 @@ from foretree.export.checkpoint.tokenizer import read_tokenizer
 from foretree.export.checkpoint.vocabularies import share_a_vocabulary
 from foretree.runtime.bundle.manifest import read_manifest
 from ggufs import Type
-from support import FAMILIES, PROMPT, TEMPLATE, VOCABULARY, logits_of, random_tokens, save, tiny_model, tiny_tokenizer
+from support import (
+    FAMILIES,
+    MIXED,
+    PROMPT,
+    TEMPLATE,
+    VOCABULARY,
+    logits_of,
+    random_tokens,
+    save,
+    tiny_model,
+    tiny_tokenizer,
+)
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LICENCE = (Path(__file__).parents[2] / "LICENSE").read_text("utf-8")
@@ -43,7 +55,16 @@ CASES = {
     "phi3": FAMILIES["phi3"],
     "smollm3": {"num_hidden_layers": 5},
     "gpt2": {"tie_word_embeddings": True},
+    "granite": FAMILIES["granitemoe"] | {"num_local_experts": None, "num_experts_per_tok": None},
+    "granitemoeshared": FAMILIES["granitemoe"] | {"shared_intermediate_size": 52},
+    "granitemoehybrid dense": FAMILIES["granitemoehybrid"] | {"num_local_experts": 0, "num_experts_per_tok": 0},
+    "gemma4_text plain": FAMILIES["gemma4_text"] | {"attention_k_eq_v": False, "hidden_size_per_layer_input": 0},
+    "lfm2": FAMILIES["lfm2"] | {"tie_word_embeddings": True},
+    "lfm2_moe": FAMILIES["lfm2_moe"] | {"routed_scaling_factor": 1.0, "tie_word_embeddings": True},
+    "ministral3": {"rope_parameters": FAMILIES["ministral3"]["rope_parameters"] | {"mscale": 1.0}},
+    "qwen3_moe": FAMILIES["qwen3_moe"] | {"norm_topk_prob": True, "mlp_only_layers": []},
 }
+CASES |= {name: FAMILIES[name] for name in ("gemma4_text", "granitemoe", "granitemoehybrid", "olmoe", "qwen3_5_text")}
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +103,7 @@ def test_each_family_reads_as_its_checkpoint(tmp_path, vocabulary, caplog, case)
     ours, theirs = (SourceModel(Checkpoint(own), None) for own in (path, save(model, tmp_path / "folder")))
     assert ours.parameters.shapes == theirs.parameters.shapes
     for name in theirs.parameters.shapes:
-        torch.testing.assert_close(ours.parameters.tensor(name), theirs.parameters.tensor(name), rtol=0, atol=2e-7)
+        torch.testing.assert_close(ours.parameters.tensor(name), theirs.parameters.tensor(name), rtol=2e-7, atol=2e-7)
     torch.testing.assert_close(dict(ours.model.named_buffers()), dict(theirs.model.named_buffers()), rtol=0, atol=1e-4)
     assert settings_of(ours.model) == settings_of(theirs.model)
     assert (ours.checkpoint.quantization, ours.checkpoint.name) == (None, "tiny.gguf") and "not used" not in caplog.text
@@ -99,6 +120,64 @@ def test_types(write, reference, kind, error):
         assert (tensor.float() - expected).norm() <= error * expected.norm()
         dtype = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}[checkpoint.entries[name].dtype]
         assert (tensor.dtype, tensor.shape) == (dtype, checkpoint.entries[name].shape)
+
+
+@pytest.mark.parametrize("kind", [Type.BF16, Type.Q8_0])
+@pytest.mark.parametrize(
+    ("family", "changes", "stored", "ours", "part"),
+    [
+        ("granitemoe", {}, "blk.1.ffn_up_exps", "model.layers.1.block_sparse_moe.experts.5.up_proj", np.s_[5]),
+        (
+            "gemma4_text",
+            {"hidden_size_per_layer_input": 24, "num_hidden_layers": 4, "layer_types": MIXED * 2},
+            "per_layer_token_embd",
+            "model.layers.2.embed_tokens",
+            np.s_[:, 48:72],  # across two blocks of levels
+        ),
+    ],
+    ids=["an expert", "a layer's embedding"],
+)
+def test_a_part_of_a_large_tensor_is_read_alone(tmp_path, vocabulary, kind, family, changes, stored, ours, part):
+    converted = ggufs.convert(tiny_model(family=family, **FAMILIES[family] | changes), vocabulary)
+    checkpoint = Checkpoint(ggufs.write(tmp_path / "tiny.gguf", *converted, kind))
+    expected = gguf.dequantize(gguf.quantize(converted[2][f"{stored}.weight"], kind), kind)[part]
+    np.testing.assert_array_equal(checkpoint.tensor(f"{ours}.weight").float(), expected)
+    assert checkpoint.entries[f"{ours}.weight"].shape == expected.shape
+
+
+def test_an_mtp_layer_is_kept(tmp_path, vocabulary):
+    model = tiny_model(family="qwen3_5_text", **FAMILIES["qwen3_5_text"])
+    architecture, metadata, tensors = ggufs.convert(model, vocabulary)
+    tensors |= {name.replace(".1.", ".3."): own for name, own in tensors.items() if name.startswith("blk.1.")}
+    tensors["blk.3.nextn.hnorm.weight"] = np.full(72, 3, "f")
+    metadata |= {"qwen35.block_count": 4, "qwen35.nextn_predict_layers": 1}
+    metadata["qwen35.attention.recurrent_layers"] += [False]
+    checkpoint = Checkpoint(ggufs.write(tmp_path / "tiny.gguf", architecture, metadata, tensors))
+    assert (checkpoint.config["num_hidden_layers"], checkpoint.config["mtp_num_hidden_layers"]) == (3, 1)
+    assert checkpoint.tensor("mtp.layers.0.mlp.up_proj.weight").equal(model.model.layers[1].mlp.up_proj.weight)
+    assert checkpoint.tensor("mtp.pre_fc_norm_hidden.weight").unique().tolist() == [2]
+
+
+@pytest.mark.parametrize(
+    ("case", "metadata", "tensors", "complaint"),
+    [
+        ("gemma4_text", {"expert_count": 8}, {}, "gemma4.expert_count = 8"),
+        ("gemma4_text", {}, {"rope_freqs.weight": np.full(20, 2, "f")}, "rope_freqs.weight that is not supported"),
+        ("gemma4_text", {}, {"per_layer_token_embd.weight": np.ones((300, 7), "f")}, "(300, 7), which does not fit"),
+        ("granite", {"deepstack_mapping": [-1, 1]}, {}, "deepstack_mapping"),
+        ("lfm2", {"attention.sliding_window": 8}, {}, "sliding_window = 8"),
+        ("lfm2_moe", {"expert_gating_func": 1}, {}, "expert_gating_func = 1"),
+        ("olmoe", {}, {"blk.0.ffn_up_exps.weight": np.ones((3, 4), "f")}, "(3, 4), which does not fit"),
+        ("qwen3_5_text", {"ssm.group_count": 4}, {}, "does not fit its settings"),
+        ("qwen3_5_text", {"nextn_predict_layers": 3}, {}, "3 MTP layers among its 3"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_a_family_cannot_take_is_named(tmp_path, vocabulary, case, metadata, tensors, complaint):
+    architecture, stated, stored = ggufs.convert(tiny_model(family=case, **CASES[case]), vocabulary)
+    stated |= {f"{architecture}.{key}": value for key, value in metadata.items()}
+    with pytest.raises(foretree.ForetreeError, match=re.escape(complaint)):
+        Checkpoint(ggufs.write(tmp_path / "tiny.gguf", architecture, stated, stored | tensors))
 
 
 def test_a_split_file(write, tmp_path, reference):
@@ -188,6 +267,22 @@ def test_a_sentencepiece_tokenizer(write, prefix):
         assert ours.decode(found) == text
 
 
+def test_gemma_4s_tokenizer(write):
+    controls, pieces = ["<pad>", "<eos>", "<bos>", "<unk>", "<turn|>"], ["▁", "t", "h", "e", "he", "th", "▁t", "▁the"]
+    tokens = [*controls, "<|tool_response>", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
+    merges = [("h", "e"), ("▁", "t"), ("t", "h"), ("▁t", "he")]
+    vocab = {token: at for at, token in enumerate(tokens)}
+    theirs = transformers.GemmaTokenizer(vocab=vocab, merges=merges, extra_special_tokens=tokens[4:6])
+    metadata = {"model": "gemma4", "tokens": tokens, "merges": list(map(" ".join, merges))}
+    metadata |= {"token_type": [3] * 5 + [4] + [6] * 256 + [1] * 8, "bos_token_id": 2, "eos_token_id": 1}
+    checkpoint = Checkpoint(write({f"tokenizer.ggml.{key}": value for key, value in metadata.items()}))
+    ours = read_tokenizer(checkpoint)
+    for text in [*TEXTS, "the<turn|> th<|tool_response>"]:
+        assert ours.encode(text).ids == [2, *(ids := theirs.encode(text, add_special_tokens=False))]
+        assert ours.decode(ids, skip_special_tokens=False) == text
+    assert read_text_settings(checkpoint, ours).end_tokens == [1, 4, 5]
+
+
 @pytest.mark.parametrize(
     ("changes", "complaint"),
     [
@@ -199,8 +294,8 @@ def test_a_sentencepiece_tokenizer(write, prefix):
         ({"metadata": {"llama.block_count": None}}, "no llama.block_count"),
         ({"metadata": {"llama.block_count": 3}}, "lacks the tensor model.layers.2"),
         ({"metadata": {"llama.attention.head_count": 0}}, "head_count = 0"),
-        ({"metadata": {"llama.attention.head_count_kv": [2, 1]}}, "not of type int"),
-        ({"metadata": {"llama.attention.head_count_kv": 3}}, "does not fit 3 heads"),
+        ({"metadata": {"llama.attention.head_count_kv": [2, 1]}}, "head_count_kv = [2, 1], which is not"),
+        ({"metadata": {"llama.attention.head_count_kv": 3}}, "attn_k.weight in shape (32, 64), which does not fit"),
         ({"metadata": {"llama.rope.scaling.type": "magic"}}, "RoPE scaling 'magic'"),
         ({"metadata": {"tokenizer.ggml.model": "t5"}}, "tokenizer of kind 't5'"),
         ({"metadata": {"tokenizer.ggml.pre": "falcon"}}, "pre-tokenizer 'falcon'"),

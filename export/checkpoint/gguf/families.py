@@ -1,161 +1,13 @@
 """How llama.cpp's converter stores each family: a row for each of its architectures."""
 
-import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
-from foretree.export.checkpoint.gguf.file import GgufFile
+from foretree.export.checkpoint.gguf import changes, configs
+from foretree.export.checkpoint.gguf.settings import Settings
 
-EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
-ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")  # become settings
-
-
-class Settings:
-    """The metadata under the architecture's name."""
-
-    def __init__(self, file: GgufFile, architecture: str) -> None:
-        self.file, self._prefix = file, f"{architecture}."
-
-    def stated(self, key: str) -> Any:
-        return self.file.metadata.get(self._prefix + key)
-
-    def count(self, key: str, default: int | None = None) -> int:
-        return self.file.get(self._prefix + key, int, default)
-
-    def size(self, key: str, default: int | None = None) -> int:
-        if not 0 < (value := self.count(key, default)) < 1 << 31:
-            raise self.file.error(f"has {self._prefix}{key} = {value}, which is no size")
-        return value
-
-    def number(self, key: str, default: float | None = None) -> float:
-        return self.file.get(self._prefix + key, float, default)
-
-    def text(self, key: str, default: str) -> str:
-        return self.file.get(self._prefix + key, str, default)
-
-    def flags(self, key: str, length: int) -> list[bool]:
-        return self.file.get_list(self._prefix + key, bool, length)
-
-    def require(self, key: str, supported: int) -> None:
-        if (value := self.file.get(self._prefix + key, type(supported), supported)) != supported:
-            raise self.file.error(f"has {self._prefix}{key} = {value}, which is not supported")
-
-    def layers(self) -> int:
-        if (layers := self.size("block_count")) > len(self.file.entries):
-            raise self.file.error(f"has too few tensors for its {layers} layers")
-        return layers
-
-    def factors(self, name: str) -> list[float]:
-        factors: list[float] = self.file.tensor(name).flatten().tolist()
-        return factors
-
-
-Config = dict[str, Any]
-
-
-def _rope(settings: Settings, config: Config) -> Config | None:
-    """rope_scaling."""
-    factor = settings.number("rope.scaling.factor", settings.number("rope.scale_linear", 0.0)) or 1.0
-    kind, context = settings.text("rope.scaling.type", "linear"), config["max_position_embeddings"]
-    original = settings.count("rope.scaling.original_context_length", 0) or context
-    short, long = ROPE_TENSORS[1:] if ROPE_TENSORS[1] in settings.file.entries else ROPE_TENSORS[:1] * 2
-    if short in settings.file.entries:
-        # A divisor for each frequency, which is how Llama 3's scaling is stored, is LongRoPE with one set of factors.
-        if factor != 1 or long not in settings.file.entries:
-            raise settings.file.error(f"has {short} with a RoPE scaling factor or with no {long}: it is not supported")
-        return {
-            "rope_type": "longrope",
-            "short_factor": settings.factors(short),
-            "long_factor": settings.factors(long),
-            "original_max_position_embeddings": context if short == long else original,
-            "attention_factor": settings.number("rope.scaling.attn_factor", 1.0),
-        }
-    if kind == "none" or (kind == "linear" and factor == 1):
-        return None
-    scaling: Config = {"rope_type": kind, "factor": factor}
-    if kind == "yarn":
-        scaling["original_max_position_embeddings"] = original
-        for ours, key in ("attention_factor", "attn_factor"), ("beta_fast", "beta_fast"), ("beta_slow", "beta_slow"):
-            if value := settings.number(f"rope.scaling.yarn_{key}", 0.0):
-                scaling[ours] = value
-    return scaling
-
-
-def decoder(settings: Settings) -> Config:
-    hidden, heads = settings.size("embedding_length"), settings.size("attention.head_count")
-    head_dim = settings.size("attention.key_length", hidden // heads)
-    settings.require("attention.value_length", head_dim)
-    settings.require("attention.causal", True)
-    config: Config = {
-        "hidden_size": hidden,
-        "intermediate_size": settings.size("feed_forward_length"),
-        "num_hidden_layers": settings.layers(),
-        "num_attention_heads": heads,
-        "num_key_value_heads": settings.size("attention.head_count_kv", heads),
-        "head_dim": head_dim,
-        "max_position_embeddings": settings.size("context_length"),
-        "rms_norm_eps": settings.number("attention.layer_norm_rms_epsilon"),
-        "rope_theta": settings.number("rope.freq_base", 10000.0),
-        "attention_bias": "blk.0.attn_output.bias" in settings.file.entries,
-        "mlp_bias": "blk.0.ffn_down.bias" in settings.file.entries,
-    }
-    if (turning := settings.size("rope.dimension_count", head_dim)) != head_dim:
-        config["partial_rotary_factor"] = math.nextafter(turning / head_dim, math.inf)  # the product is rounded down
-    return config | {"rope_scaling": _rope(settings, config)}
-
-
-def _gemma(settings: Settings, period: int, window: int, layers_of_27b: int) -> Config:
-    config = decoder(settings)
-    layers, key = config["num_hidden_layers"], "attention.sliding_window_pattern"
-    window = settings.count("attention.sliding_window", window)
-    if isinstance(settings.stated(key), list):
-        sliding = settings.flags(key, layers)
-    else:
-        period = settings.size(key, period)
-        sliding = [(layer + 1) % period != 0 for layer in range(layers)]
-    # The file leaves out the scale of the scores. Like llama.cpp, tell the one size that differs by its depth.
-    wide = config["hidden_size"] // config["num_attention_heads"]
-    return config | {
-        "query_pre_attn_scalar": wide if layers == layers_of_27b else config["head_dim"],
-        "sliding_window": window or None,
-        "layer_types": ["sliding_attention" if window and slides else "full_attention" for slides in sliding],
-    }
-
-
-def gemma2(settings: Settings) -> Config:
-    return _gemma(settings, period=2, window=4096, layers_of_27b=46) | {
-        "attn_logit_softcapping": settings.number("attn_logit_softcapping", 50.0) or None,
-        "final_logit_softcapping": settings.number("final_logit_softcapping", 30.0) or None,
-    }
-
-
-def gemma3(settings: Settings) -> Config:
-    return _gemma(settings, period=6, window=0, layers_of_27b=62) | {
-        "rope_local_base_freq": settings.number("rope.freq_base_swa", 10000.0),
-        "final_logit_softcapping": settings.number("final_logit_softcapping", 0.0) or None,
-    }
-
-
-def phi3(settings: Settings) -> Config:
-    config = decoder(settings)
-    original = settings.count("rope.scaling.original_context_length", 0) or config["max_position_embeddings"]
-    window = settings.count("attention.sliding_window", 0)
-    return config | {"original_max_position_embeddings": original, "sliding_window": window or None}
-
-
-def gpt2(settings: Settings) -> Config:
-    return {
-        "n_embd": settings.size("embedding_length"),
-        "n_inner": settings.size("feed_forward_length"),
-        "n_layer": settings.layers(),
-        "n_head": settings.size("attention.head_count"),
-        "n_positions": settings.size("context_length"),
-        "layer_norm_epsilon": settings.number("attention.layer_norm_epsilon"),
-    }
-
-
-# Modules, without ".weight" or ".bias". "#" stands for a layer's number.
+# By module, or by a tensor's whole name. "#" stands for a layer's number, and "*" for that of each part of a tensor.
+# Tensors that are given one name are joined, in this order.
 LLAMA = {
     "token_embd": "model.embed_tokens",
     "output_norm": "model.norm",
@@ -195,24 +47,132 @@ GPT2 = {
     "blk.#.ffn_up": "transformer.h.#.mlp.c_fc",
     "blk.#.ffn_down": "transformer.h.#.mlp.c_proj",
 }
+GEMMA4 = {
+    "per_layer_token_embd": "model.layers.*.embed_tokens",  # as one tensor of floats, it can take 10 GB
+    "per_layer_model_proj": "model.per_layer_model_projection",
+    "per_layer_proj_norm": "model.per_layer_projection_norm",
+    "blk.#.inp_gate": "model.layers.#.per_layer_input_gate",
+    "blk.#.proj": "model.layers.#.per_layer_projection",
+    "blk.#.post_norm": "model.layers.#.post_per_layer_input_norm",
+    "blk.#.layer_output_scale.weight": "model.layers.#.layer_scalar",
+}
+EXPERTS = {
+    "blk.#.ffn_gate_inp": "model.layers.#.mlp.gate",
+    "blk.#.ffn_gate_exps": "model.layers.#.mlp.experts.*.gate_proj",
+    "blk.#.ffn_up_exps": "model.layers.#.mlp.experts.*.up_proj",
+    "blk.#.ffn_down_exps": "model.layers.#.mlp.experts.*.down_proj",
+}
+GRANITE_MOE = LLAMA | {
+    **{stored: ours.replace(".mlp.", ".block_sparse_moe.") for stored, ours in EXPERTS.items()},
+    "blk.#.ffn_gate_inp": "model.layers.#.block_sparse_moe.router.layer",
+    "blk.#.ffn_gate": "model.layers.#.shared_mlp.input_linear",
+    "blk.#.ffn_up": "model.layers.#.shared_mlp.input_linear",
+    "blk.#.ffn_down": "model.layers.#.shared_mlp.output_linear",
+    "blk.#.ffn_gate_shexp": "model.layers.#.shared_mlp.input_linear",
+    "blk.#.ffn_up_shexp": "model.layers.#.shared_mlp.input_linear",
+    "blk.#.ffn_down_shexp": "model.layers.#.shared_mlp.output_linear",
+}
+MAMBA2 = {
+    "blk.#.ssm_in": "model.layers.#.mamba.in_proj",
+    "blk.#.ssm_conv1d": "model.layers.#.mamba.conv1d",
+    "blk.#.ssm_dt.bias": "model.layers.#.mamba.dt_bias",
+    "blk.#.ssm_a": "model.layers.#.mamba.A_log",
+    "blk.#.ssm_d": "model.layers.#.mamba.D",
+    "blk.#.ssm_norm": "model.layers.#.mamba.norm",
+    "blk.#.ssm_out": "model.layers.#.mamba.out_proj",
+}
+LFM2 = LLAMA | {
+    "token_embd_norm": "model.embedding_norm",
+    "output_norm": "model.embedding_norm",
+    "blk.#.attn_norm": "model.layers.#.operator_norm",
+    "blk.#.attn_output": "model.layers.#.self_attn.out_proj",
+    "blk.#.attn_q_norm": "model.layers.#.self_attn.q_layernorm",
+    "blk.#.attn_k_norm": "model.layers.#.self_attn.k_layernorm",
+    "blk.#.shortconv.in_proj": "model.layers.#.conv.in_proj",
+    "blk.#.shortconv.conv": "model.layers.#.conv.conv",
+    "blk.#.shortconv.out_proj": "model.layers.#.conv.out_proj",
+    "blk.#.ffn_norm": "model.layers.#.ffn_norm",
+    "blk.#.ffn_gate": "model.layers.#.feed_forward.w1",
+    "blk.#.ffn_up": "model.layers.#.feed_forward.w3",
+    "blk.#.ffn_down": "model.layers.#.feed_forward.w2",
+    "blk.#.ffn_gate_inp": "model.layers.#.feed_forward.gate",
+    "blk.#.exp_probs_b.bias": "model.layers.#.feed_forward.expert_bias",
+    "blk.#.ffn_gate_exps": "model.layers.#.feed_forward.experts.*.w1",
+    "blk.#.ffn_up_exps": "model.layers.#.feed_forward.experts.*.w3",
+    "blk.#.ffn_down_exps": "model.layers.#.feed_forward.experts.*.w2",
+}
+QWEN3 = LLAMA | HEAD_NORMS
+QWEN3_5 = QWEN3 | {
+    "blk.#.post_attention_norm": "model.layers.#.post_attention_layernorm",
+    "blk.#.attn_qkv": "model.layers.#.linear_attn.in_proj_qkv",
+    "blk.#.attn_gate": "model.layers.#.linear_attn.in_proj_z",
+    "blk.#.ssm_alpha": "model.layers.#.linear_attn.in_proj_a",
+    "blk.#.ssm_beta": "model.layers.#.linear_attn.in_proj_b",
+    "blk.#.ssm_conv1d": "model.layers.#.linear_attn.conv1d",
+    "blk.#.ssm_dt.bias": "model.layers.#.linear_attn.dt_bias",
+    "blk.#.ssm_a": "model.layers.#.linear_attn.A_log",
+    "blk.#.ssm_norm": "model.layers.#.linear_attn.norm",
+    "blk.#.ssm_out": "model.layers.#.linear_attn.out_proj",
+    "blk.#.nextn.eh_proj": "mtp.fc",
+    "blk.#.nextn.enorm": "mtp.pre_fc_norm_embedding",
+    "blk.#.nextn.hnorm": "mtp.pre_fc_norm_hidden",
+    "blk.#.nextn.shared_head_norm": "mtp.norm",
+}
 
 
-@dataclass(frozen=True)
-class Family:
-    model_type: str
-    modules: Mapping[str, str]
-    config: Callable[[Settings], Config] = decoder
-    interleaved: bool = False  # the two halves of each head of queries and keys, so that RoPE turns neighbours
-    norm_offset: float = 0.0  # that the converter added to each norm's weight
+def _shifted_norms(names: Mapping[str, str]) -> dict[str, changes.Undo]:
+    return {stored: changes.shifted for stored in names if stored.endswith("norm") and stored != "blk.#.ssm_norm"}
+
+
+# By the same keys.
+INTERLEAVED = {
+    "blk.#.attn_q": changes.interleaved("num_attention_heads"),
+    "blk.#.attn_k": changes.interleaved("num_key_value_heads"),
+}
+GPT2_CHANGES = {stored: changes.transposed for stored, ours in GPT2.items() if ".c_" in ours}
+LFM2_CHANGES = {"blk.#.shortconv.conv": changes.depthwise}
+MAMBA2_CHANGES = {
+    "blk.#.ssm_conv1d": changes.depthwise,
+    "blk.#.ssm_a": changes.log_rates,
+    "blk.#.ssm_d": changes.flat,
+    "blk.#.ssm_norm": changes.flat,
+}
+QWEN3_5_CHANGES = _shifted_norms(QWEN3_5) | {
+    "blk.#.attn_qkv": changes.tiled(after_keys=True),
+    "blk.#.attn_gate": changes.tiled(),
+    "blk.#.ssm_alpha": changes.tiled(),
+    "blk.#.ssm_beta": changes.tiled(),
+    "blk.#.ssm_conv1d": changes.tiled(after_keys=True, first=changes.depthwise),
+    "blk.#.ssm_dt.bias": changes.tiled(),
+    "blk.#.ssm_a": changes.tiled(first=changes.log_rates),
+    "blk.#.ssm_out": changes.tiled(axis=1),
+}
+
+
+class Family(NamedTuple):
+    model_type: str  # unless its config names another
+    names: Mapping[str, str]
+    config: Callable[[Settings], configs.Config] = configs.decoder
+    undoing: Mapping[str, changes.Undo] = {}
 
 
 FAMILIES = {
-    "gemma2": Family("gemma2", GEMMA, gemma2, norm_offset=1.0),
-    "gemma3": Family("gemma3_text", GEMMA | HEAD_NORMS, gemma3, norm_offset=1.0),
-    "gpt2": Family("gpt2", GPT2, gpt2),
-    "llama": Family("llama", LLAMA, interleaved=True),  # Mistral too
-    "phi3": Family("phi3", PHI3, phi3),
+    "gemma2": Family("gemma2", GEMMA, configs.gemma2, _shifted_norms(GEMMA)),
+    "gemma3": Family("gemma3_text", GEMMA | HEAD_NORMS, configs.gemma3, _shifted_norms(GEMMA | HEAD_NORMS)),
+    "gemma4": Family("gemma4_text", GEMMA | HEAD_NORMS | GEMMA4, configs.gemma4),
+    "gpt2": Family("gpt2", GPT2, configs.gpt2, GPT2_CHANGES),
+    "granite": Family("granite", LLAMA, configs.granite, INTERLEAVED),
+    "granitehybrid": Family("granitemoehybrid", GRANITE_MOE | MAMBA2, configs.granite, INTERLEAVED | MAMBA2_CHANGES),
+    "granitemoe": Family("granitemoe", GRANITE_MOE, configs.granite, INTERLEAVED),
+    "lfm2": Family("lfm2", LFM2, configs.lfm2, LFM2_CHANGES),
+    "lfm2moe": Family("lfm2_moe", LFM2, configs.lfm2_moe, LFM2_CHANGES),
+    "llama": Family("llama", LLAMA, undoing=INTERLEAVED),  # Mistral too
+    "mistral3": Family("ministral3", LLAMA, configs.mistral3, INTERLEAVED),
+    "olmoe": Family("olmoe", QWEN3 | EXPERTS, configs.olmoe),
+    "phi3": Family("phi3", PHI3, configs.phi3),
     "qwen2": Family("qwen2", LLAMA),
-    "qwen3": Family("qwen3", LLAMA | HEAD_NORMS),
-    "smollm3": Family("smollm3", LLAMA, interleaved=True),
+    "qwen3": Family("qwen3", QWEN3),
+    "qwen35": Family("qwen3_5_text", QWEN3_5, configs.qwen3_5, QWEN3_5_CHANGES),
+    "qwen3moe": Family("qwen3_moe", QWEN3 | EXPERTS, configs.qwen3_moe),
+    "smollm3": Family("smollm3", LLAMA, undoing=INTERLEAVED),
 }

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import gguf
 import numpy as np
@@ -18,6 +18,13 @@ PART = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
 LONGEST_LIST = 1 << 21  # several times any vocabulary's merges
 Type = gguf.GGMLQuantizationType
 FLOAT_TYPES = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
+
+
+class Part(NamedTuple):
+    """A matrix of a stack, or a band of a matrix's columns."""
+
+    number: int
+    total: int
 
 
 def parts_of(name: str) -> list[str]:
@@ -78,13 +85,28 @@ class GgufFile:
     def not_asked_for(self) -> dict[str, Any]:
         return {key: value for key, value in self.metadata.items() if key not in self._asked}
 
-    def tensor(self, name: str) -> torch.Tensor:
+    def tensor(self, name: str, part: Part | None = None) -> torch.Tensor:
         """Floats keep their type, and levels become fp32."""
         stored = self._tensors[name]
-        if stored.tensor_type in FLOAT_TYPES:
-            return torch.from_numpy(stored.data.copy()).view(FLOAT_TYPES[stored.tensor_type])
+        data, kind, columns = stored.data.view(np.uint8), stored.tensor_type, slice(None)
+        if part and data.ndim == 3:
+            data = data[part.number]
+        elif part:
+            (block, size), width = gguf.GGML_QUANT_SIZES[kind], self.entries[name].shape[1] // part.total
+            first, skipped = divmod(part.number * width, block)
+            data = data[:, first * size : -(-(part.number + 1) * width // block) * size]
+            columns = slice(skipped, skipped + width)
+        if kind in FLOAT_TYPES:
+            return torch.from_numpy(data.copy()).view(FLOAT_TYPES[kind])
         with np.errstate(all="ignore"):  # the caller reports NaN
-            return torch.from_numpy(gguf.dequantize(stored.data, stored.tensor_type))
+            return torch.from_numpy(gguf.dequantize(np.ascontiguousarray(data), kind))[..., columns]
+
+    def blank(self, name: str, part: Part | None = None) -> torch.Tensor:
+        """The type and shape of `tensor`, with no values."""
+        shape = self.entries[name].shape
+        if part:
+            shape = shape[1:] if len(shape) == 3 else (shape[0], shape[1] // part.total)
+        return torch.empty(shape, dtype=FLOAT_TYPES.get(self._tensors[name].tensor_type, torch.float32), device="meta")
 
     def error(self, complaint: str) -> ForetreeError:
         return ForetreeError(f"{self.source} {complaint}")

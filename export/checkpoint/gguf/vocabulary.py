@@ -10,11 +10,13 @@ from foretree.export.checkpoint.gguf.file import GgufFile
 
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 PREFIX = "tokenizer.ggml."
+KINDS = ("gemma4", "gpt2", "llama")
 ADDED = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
 NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 # A file keeps only one of a model's end tokens, so llama.cpp knows the others by their text.
 ENDS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<|endoftext|>"}
-ENDS |= {"<end_of_turn>", "<eos>", "</s>"}
+ENDS |= {"<end_of_turn>", "<eos>", "</s>", "<turn|>"}
+CALL_END = "<|tool_response>"  # Gemma 4's, which the converter does not mark as a control token
 
 CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -41,6 +43,8 @@ SPLITTINGS = {
     name: splitting
     for names, splitting in {
         "gpt-2": Splitting([GPT2]),
+        "olmo mpt": Splitting([GPT2], composes=True),
+        "minicpm5": Splitting([r"\p{N}{1,3}", GPT4], whole_words=True),
         "smollm starcoder refact": Splitting([r"\p{N}", GPT2]),
         "llama-bpe llama3 llama-v3 lfm2": Splitting([GPT4], whole_words=True, adds_bos=True),
         "smaug-bpe": Splitting([GPT4], whole_words=True),
@@ -58,8 +62,8 @@ class Vocabulary:
     def __init__(self, file: GgufFile) -> None:
         self._file = file
         self._kind = file.get(PREFIX + "model", str)
-        if self._kind not in ("gpt2", "llama"):
-            raise file.error(f"has a tokenizer of kind {self._kind!r}, which is not supported (gpt2 and llama are)")
+        if self._kind not in KINDS:
+            raise file.error(f"has a tokenizer of kind {self._kind!r}, which is not supported ({', '.join(KINDS)} are)")
         self._tokens = [token or f"[EMPTY_{at}]" for at, token in enumerate(file.get_list(PREFIX + "tokens", str))]
         if twice := next((token for token, count in Counter(self._tokens).items() if count > 1), None):
             raise file.error(f"has the token {twice!r} twice")
@@ -68,6 +72,7 @@ class Vocabulary:
         for token in ends:
             self._types[token] = TokenType.CONTROL
         ends += [at for at, token in enumerate(self._tokens) if token in ENDS and self._types[at] == TokenType.CONTROL]
+        ends += [self._tokens.index(CALL_END)] if self._kind == "gemma4" and CALL_END in self._tokens else []
         self.ends = list(dict.fromkeys(ends))
 
     def named_tokens(self) -> dict[str, str]:
@@ -125,13 +130,8 @@ class Vocabulary:
             raise self._file.error(
                 f"has the pre-tokenizer {name!r}, which is not supported (supported: {', '.join(SPLITTINGS)})"
             )
-        splitting, merges = SPLITTINGS[name], []
-        for merge in self._file.get_list(PREFIX + "merges", str):
-            left, _, right = merge.partition(" ")
-            if not (left in ids and right in ids and left + right in ids):
-                raise self._file.error(f"has the merge {merge!r}, which is not of two tokens into a third")
-            merges.append((left, right))
-        tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=splitting.whole_words))
+        splitting = SPLITTINGS[name]
+        tokenizer = Tokenizer(models.BPE(ids, self._listed_merges(ids), ignore_merges=splitting.whole_words))
         if splitting.composes:
             tokenizer.normalizer = normalizers.NFC()
         splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
@@ -142,16 +142,24 @@ class Vocabulary:
 
     def _sentencepiece(self, ids: dict[str, int]) -> Tokenizer:
         unknown = next((token for token, at in ids.items() if self._types[at] == TokenType.UNKNOWN), None)
-        tokenizer = Tokenizer(
-            models.BPE(ids, self._merges_by_score(ids), unk_token=unknown, fuse_unk=True, byte_fallback=True)
-        )
+        merges = self._merges_by_score(ids) if self._kind == "llama" else self._listed_merges(ids)
+        tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
         spaces, steps = normalizers.Replace(" ", SPACE), [decoders.Replace(SPACE, " "), decoders.ByteFallback()]
-        if self._file.get(PREFIX + "add_space_prefix", bool, True):
+        if self._file.get(PREFIX + "add_space_prefix", bool, self._kind == "llama"):
             tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend(SPACE), spaces])
             tokenizer.decoder = decoders.Sequence([*steps, decoders.Fuse(), decoders.Strip(" ", 1)])
         else:
             tokenizer.normalizer, tokenizer.decoder = spaces, decoders.Sequence([*steps, decoders.Fuse()])
         return tokenizer
+
+    def _listed_merges(self, ids: dict[str, int]) -> list[tuple[str, str]]:
+        merges = []
+        for merge in self._file.get_list(PREFIX + "merges", str):
+            left, _, right = merge.partition(" ")
+            if not (left in ids and right in ids and left + right in ids):
+                raise self._file.error(f"has the merge {merge!r}, which is not of two tokens into a third")
+            merges.append((left, right))
+        return merges
 
     def _merges_by_score(self, ids: dict[str, int]) -> list[tuple[str, str]]:
         """SentencePiece joins the two neighbours that make the token of the highest score, and in a tie the first."""
