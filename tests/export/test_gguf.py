@@ -164,6 +164,7 @@ def test_an_mtp_layer_is_kept(tmp_path, vocabulary):
         ("gemma4_text", {"expert_count": 8}, {}, "gemma4.expert_count = 8"),
         ("gemma4_text", {}, {"rope_freqs.weight": np.full(20, 2, "f")}, "rope_freqs.weight that is not supported"),
         ("gemma4_text", {}, {"per_layer_token_embd.weight": np.ones((300, 7), "f")}, "(300, 7), which does not fit"),
+        ("gemma4_text", {"embedding_length_per_layer_input": -1}, {}, "= -1, which is no count"),
         ("granite", {"deepstack_mapping": [-1, 1]}, {}, "deepstack_mapping"),
         ("lfm2", {"attention.sliding_window": 8}, {}, "sliding_window = 8"),
         ("lfm2_moe", {"expert_gating_func": 1}, {}, "expert_gating_func = 1"),

@@ -249,7 +249,7 @@ def qwen3_moe(settings: Settings) -> Config:
 def qwen3_5(settings: Settings) -> Config:
     """The file counts its MTP layers among its blocks."""
     config, drafting = {"partial_rotary_factor": 1.0} | decoder(settings), settings.count("nextn_predict_layers", 0)
-    if not 0 <= drafting < (blocks := settings.layers()):
+    if drafting >= (blocks := settings.layers()):
         raise settings.file.error(f"has {drafting} MTP layers among its {blocks}")
     interval, key = settings.size("full_attention_interval", 4), "attention.recurrent_layers"
     recurrent = settings.flags(key, blocks) if settings.stated(key) else [(at + 1) % interval for at in range(blocks)]

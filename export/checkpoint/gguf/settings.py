@@ -15,7 +15,9 @@ class Settings:
         return self.file.metadata.get(self._prefix + key)
 
     def count(self, key: str, default: int | None = None) -> int:
-        return self.file.get(self._prefix + key, int, default)
+        if (value := self.file.get(self._prefix + key, int, default)) < 0:
+            raise self.file.error(f"has {self._prefix}{key} = {value}, which is no count")
+        return value
 
     def size(self, key: str, default: int | None = None) -> int:
         if not 0 < (value := self.count(key, default)) < 1 << 31:
