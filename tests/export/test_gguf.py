@@ -346,6 +346,7 @@ def test_a_damaged_header_raises_only_our_error(write):
     assert refused > 100
 
 
+@pytest.mark.slow
 def test_it_exports_to_int8_unless_told_otherwise(write, run, tmp_path, reference, checkpoint):
     path, tokens = write(kind=Type.Q8_0), random_tokens(30)
     status, _, err = run("export", path, "-o", tmp_path / "bundle")
