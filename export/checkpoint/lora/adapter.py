@@ -116,6 +116,7 @@ class Adapter:
                 f"{self._where}: init_lora_weights = {start!r} is not supported, since it may change the base model: "
                 "convert it to a plain LoRA, or merge it with PEFT"
             )
+        self.scaling("")  # tries every pattern now, and not in the middle of an export
         if unknown := sorted(others - HARMLESS):
             logger.warning("%s has settings that are not known, and not used: %s", self._where, ", ".join(unknown))
 
