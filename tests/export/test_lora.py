@@ -250,7 +250,7 @@ def test_unsupported_settings_are_named(adapter, refusal, changes, complaint):
         ({"base_model.model.score.weight": torch.ones(2, 64)}, "score.weight of the adapter"),
         ({f"{Q}.lora_A.weight": torch.ones(4, 60)}, "has shape (4, 60)"),
         ({f"{Q}.lora_A.weight": torch.ones(4, 64).int()}, "is I32"),
-        ({f"{Q}.lora_A.weight": torch.ones(4, 64) / 0}, "lora_A.weight of"),
+        pytest.param({f"{Q}.lora_A.weight": torch.ones(4, 64) / 0}, "lora_A.weight of", marks=pytest.mark.slow),
         ({"base_model.model.model.embed_tokens.weight": torch.ones(311, 64)}, "needs (311, 64)"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
