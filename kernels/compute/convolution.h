@@ -26,7 +26,7 @@ inline void replay_inputs(const Convolution& op, int first, int end) {
   }
 }
 
-inline void convolve_row(const Convolution& op, int row, int first, int end) {
+inline void convolve_row(const Convolution op, int row, int first, int end) {
   const Trees& trees = op.trees;
   const int sequence = trees.sequences[row], channels = op.channels;
   const float *input = op.input + size_t(row) * op.input_stride, *taps[kMaxTaps];
@@ -35,8 +35,7 @@ inline void convolve_row(const Convolution& op, int row, int first, int end) {
     taps[tap] = slot < 0 ? tail_of(op, sequence, --left) : stashed(op, sequence, slot);
     slot = trees.before(row, slot);
   }
-  for (int c = first; c < end; c += kLanes) {
-    const int count = end - c;
+  const auto convolve_lanes = [&](int c, int count) __attribute__((always_inline)) {
     Lanes x = load_some(input + c, count), sum = op.bias ? load_some(op.bias + c, count) : splat(0);
     if (op.gated) x = x * load_some(input + 2 * channels + c, count);
     store_some(own + c, x, count);
@@ -44,7 +43,14 @@ inline void convolve_row(const Convolution& op, int row, int first, int end) {
       sum = fma(load_some(op.weights + size_t(tap) * channels + c, count), load_some(taps[tap] + c, count), sum);
     }
     store_some(output + c, op.gated ? sum * load_some(input + channels + c, count) : silu(sum), count);
+  };
+  int c = first;
+  for (; c + kLanes <= end; c += kLanes) {
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(own + c) + channels * sizeof(float)),
+                       1);
+    convolve_lanes(c, kLanes);
   }
+  if (c < end) convolve_lanes(c, end - c);
 }
 
 inline void convolve(const Convolution& op, const Pool& pool) {

@@ -1,7 +1,7 @@
 // A mixture of experts. Rows are grouped by expert, so that each expert's weights are read once.
 // Ties go to the lower expert, and a row adds its experts' outputs in the order of their numbers.
 #pragma once
-#include "compute/functions.h"
+#include "compute/norm.h"
 #include "compute/tasks.h"
 
 namespace foretree::FORETREE_SET {
@@ -56,41 +56,64 @@ inline void run_in_order(const void*, void (*task)(void*, size_t), size_t count,
   for (size_t index = 0; index < count; ++index) task(data, index);
 }
 
+// The experts that have rows, busiest first. A thread takes whole experts, and so waits for nobody, but all threads
+// share the first `shared`: those that would hold the others up, or would not go round.
+struct Schedule {
+  int experts[kMaxExperts], count = 0, shared = 0;
+
+  Schedule(const Experts& op, const int* rows, int threads) {
+    constexpr int kFreeRows = 8;  // that cost no more than reading the weights
+    for (int expert = 0; expert < op.count; ++expert) {
+      if (!rows[expert]) continue;
+      int at = count++;
+      for (; at && rows[experts[at - 1]] < rows[expert]; --at) experts[at] = experts[at - 1];
+      experts[at] = expert;
+      shared += rows[expert] > greater(kFreeRows, op.rows * op.chosen / (2 * threads));
+    }
+    shared += (count - shared) % threads;
+  }
+};
+
 template <void (*Product)(const Linear&, const Pool&)>
 void experts(const Experts& op, const Pool& pool) {
   const size_t pairs = size_t(op.rows) * op.chosen;
+  const size_t floats = pairs * (op.size + op.inner) + size_t(op.rows) * op.size;
   auto* outputs = static_cast<float*>(
-      scratch(Scratch::kOperator, pairs * ((op.size + op.inner) * sizeof(float) + sizeof(Route) + sizeof(int32_t))));
-  float* inner = outputs + pairs * op.size;
-  auto* routes = reinterpret_cast<Route*>(inner + pairs * op.inner);
+      scratch(Scratch::kOperator, floats * sizeof(float) + pairs * (sizeof(Route) + sizeof(int32_t))));
+  float *inner = outputs + pairs * op.size, *normalised = inner + pairs * op.inner;
+  auto* routes = reinterpret_cast<Route*>(outputs + floats);
   auto* picks = reinterpret_cast<int32_t*>(routes + pairs);
 
-  int counts[kMaxExperts] = {}, starts[kMaxExperts], used[kMaxExperts], used_count = 0;
-  for (size_t row = 0; row < size_t(op.rows); ++row)
+  const bool many = pairs * op.size >= 32768;
+  for_each(pool, many, op.rows, [&](size_t row) {
     route_row(op, op.logits + row * op.count, routes + row * op.chosen);
+    const NormalisedRow input(op.input + row * op.size, op.size, Norm::kRms, op.epsilon);
+    for (int i = 0; i < op.size; i += kLanes) store_some(normalised + row * op.size + i, input.at(i), op.size - i);
+  });
+  int counts[kMaxExperts] = {}, starts[kMaxExperts];
   for (size_t i = 0; i < pairs; ++i) routes[i].place = counts[routes[i].expert]++;
-  for (int expert = 0, start = 0; expert < op.count; start += counts[expert++]) {
-    starts[expert] = start;
-    if (counts[expert]) used[used_count++] = expert;
-  }
+  for (int expert = 0, start = 0; expert < op.count; start += counts[expert++]) starts[expert] = start;
   for (size_t i = 0; i < pairs; ++i) picks[routes[i].place += starts[routes[i].expert]] = int32_t(i / op.chosen);
 
   const auto run_expert = [&](int expert, const Pool& threads) {
     Linear up = {}, down = {};
     up.matrix = matrix_of(op.gate_up, expert), down.matrix = matrix_of(op.down, expert);
-    up.input = op.input, up.picks = picks + starts[expert], up.rows = down.rows = counts[expert];
+    up.input = normalised, up.picks = picks + starts[expert], up.rows = down.rows = counts[expert];
     up.inputs = down.outputs = op.size, up.outputs = down.inputs = op.inner;
-    up.norm = Norm::kRms, up.epsilon = op.epsilon, up.activation = Activation::kSwiGlu;
+    up.activation = Activation::kSwiGlu;
     down.input = up.output = inner + size_t(starts[expert]) * op.inner;
     down.output = outputs + size_t(starts[expert]) * op.size;
     Product(up, threads), Product(down, threads);
   };
-  // A thread takes whole experts, and so waits for nobody. All threads share each of those that would not go round.
-  const int whole = used_count - used_count % pool.threads;
-  for_each(pool, true, whole, [&](int task) { run_expert(used[task], {run_in_order, nullptr, 1}); });
-  for (int task = whole; task < used_count; ++task) run_expert(used[task], pool);
+  const Schedule order(op, counts, pool.threads);
+  for (int i = 0; i < order.shared; ++i) run_expert(order.experts[i], pool);
+  const int each = (order.count - order.shared) / pool.threads;
+  for_each(pool, true, each * pool.threads, [&](int task) {
+    // A thread starts on consecutive tasks, so the experts are dealt out like cards.
+    run_expert(order.experts[order.shared + task % each * pool.threads + task / each], {run_in_order, nullptr, 1});
+  });
 
-  for_each(pool, pairs * op.size >= 32768, op.rows, [&](size_t row) {
+  for_each(pool, many, op.rows, [&](size_t row) {
     for (int i = 0; i < op.size; i += kLanes) {
       Lanes sum = splat(0);
       for (const Route* route = routes + row * op.chosen; route < routes + (row + 1) * op.chosen; ++route) {

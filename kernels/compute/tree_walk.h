@@ -15,15 +15,16 @@ struct Sweep {
 // A row only reads its parent's state, so a leaf's own is never made, and a chain needs one copy.
 class TreeWalk {
  public:
-  static size_t most_sweeps(const Trees& trees) { return 2 * size_t(trees.span) + trees.rows; }
+  static size_t most_sweeps(const Trees& trees) { return size_t(trees.span) + trees.rows + 1; }
 
+  const int32_t* replay;
+  int replayed;  // slots of the replay that come before the sweeps
   int count = 0, copies = 1;
   Sweep* sweeps;
 
-  TreeWalk(const Trees& trees, int sequence, Sweep* room) : sweeps(room) {
-    for (int step = 0; step < trees.replay_counts[sequence]; ++step) {
-      sweeps[count++] = {0, 0, trees.replay[size_t(sequence) * trees.span + step], -1, -1};
-    }
+  TreeWalk(const Trees& trees, int sequence, Sweep* room)
+      : replay(trees.replay + size_t(sequence) * trees.span), replayed(trees.replay_counts[sequence]), sweeps(room) {
+    if (replayed) sweeps[count++] = {0, 0, replay[--replayed], -1, -1};  // the root can share this one
     Slots slots;
     for (int row = 0; row < trees.rows; ++row) {
       if (trees.sequences[row] == sequence) slots.add(trees, row);
