@@ -1,5 +1,6 @@
 """What differs between operating systems. The branches for macOS have never run."""
 
+import math
 import mmap
 import os
 import platform
@@ -8,9 +9,20 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+
+CGROUPS = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
+MEMORY_INFO = Path("/proc/meminfo")
+MEMORY_FILES = (  # a limit, its use, and what begins the names in memory.stat: two of cgroup v2, and one of v1
+    ("memory.max", "memory.current", ""),
+    ("memory.high", "memory.current", ""),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+)
 
 if sys.platform == "win32":
+    import ctypes
+
     LOCK_FILE, LOCK_POLL_SECONDS = ".lock.partial", 0.01  # a training's folder counts as empty with it
 
     @contextmanager
@@ -36,6 +48,10 @@ if sys.platform == "win32":
 
     def private_memory(size: int) -> mmap.mmap:
         return mmap.mmap(-1, size)
+
+    def free_memory() -> float:
+        status = (ctypes.c_uint64 * 8)(64)  # a MEMORYSTATUSEX, which begins with its size
+        return int(status[2]) if ctypes.windll.kernel32.GlobalMemoryStatusEx(status) else math.inf
 
     def stack_limit() -> int:
         return 2_000_000  # what python.exe gives each thread
@@ -71,6 +87,12 @@ else:
         """Zeroed, and not shared with a forked child."""
         return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
 
+    def free_memory() -> float:
+        """The bytes that this process could take without swapping. Cached files count as free."""
+        if percent := mac_setting("kern.memorystatus_level"):
+            return int(mac_setting("hw.memsize")) * int(percent) / 100
+        return min(_linux_free_memory(), default=math.inf)
+
     def stack_limit() -> int:
         """Negative for none."""
         return resource.getrlimit(resource.RLIMIT_STACK)[0]
@@ -78,6 +100,34 @@ else:
     def around_fork(before: Callable[[], None], after: Callable[[bool], None]) -> None:
         """`after` is told whether it runs in the child."""
         os.register_at_fork(before=before, after_in_parent=lambda: after(False), after_in_child=lambda: after(True))
+
+
+def cgroup_folders(controller: str) -> Iterator[Path]:
+    """Of the process's control group and those above it. A container has its own at the top of the mount."""
+    yield from (CGROUPS, CGROUPS / controller)
+    with suppress(OSError, ValueError):
+        for line in OWN_CGROUPS.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                group = PurePosixPath(path.lstrip("/"))
+                for mount in {controllers, controllers and controller}:
+                    yield from (CGROUPS / mount / folder for folder in (group, *group.parents))
+
+
+def _linux_free_memory() -> Iterator[int]:
+    """That of the machine, and that under each limit."""
+
+    def figures(path: Path) -> dict[str, int]:
+        return {name: int(figure) for name, figure, *_ in map(str.split, path.read_text().splitlines())}
+
+    with suppress(OSError, ValueError, KeyError):
+        yield figures(MEMORY_INFO)["MemAvailable:"] << 10
+    for folder in cgroup_folders("memory"):
+        for limit, use, prefix in MEMORY_FILES:
+            with suppress(OSError, ValueError):  # v2 writes "max" for no limit
+                free = int((folder / limit).read_text()) - int((folder / use).read_text())
+                stat = figures(folder / "memory.stat")
+                yield free + sum(stat.get(f"{prefix}{kind}_file", 0) for kind in ("active", "inactive"))
 
 
 def advise(memory: mmap.mmap, advice: str, *span: int) -> None:

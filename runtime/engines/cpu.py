@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from foretree import kernels
 from foretree.runtime.bundle.bundle import Bundle
-from foretree.runtime.bundle.manifest import Graph, Weights
+from foretree.runtime.bundle.manifest import Graph, StoredTensor, Weights
 from foretree.runtime.engines.base import Rates
-from foretree.runtime.engines.memory import read_file
-from foretree.runtime.engines.ort import onnxruntime, session_options
+from foretree.runtime.engines.memory import LARGE_TABLE, load_weights
+from foretree.runtime.engines.ort import nodes_of, onnxruntime, session_options
 from foretree.runtime.engines.stock import StockEngine
 from foretree.runtime.errors import ForetreeError
 
@@ -55,6 +55,10 @@ def kernel_session_options(threads: int) -> Any:
     return options
 
 
+def span_of(tensor: StoredTensor) -> range:
+    return range(tensor.offset, tensor.offset + math.prod(tensor.shape) * np.dtype(tensor.dtype).itemsize)
+
+
 class CpuEngine(StockEngine):
     name = "cpu"
 
@@ -62,7 +66,7 @@ class CpuEngine(StockEngine):
         super().__init__(bundle, threads)
         self.instruction_set = instruction_set()
         self.rates = first_rates(self.instruction_set, self.bundle.manifest.quant, threads)
-        self._files: dict[str, NDArray[np.uint8]] = {}  # several graphs may use one
+        self._files: dict[str, dict[range, NDArray[np.uint8]]] = {}  # several graphs may use one
         self._weights: list[Any] = []  # the sessions only borrow them
 
     def start(self) -> None:
@@ -82,10 +86,24 @@ class CpuEngine(StockEngine):
 
     def _lend_weights(self, weights: Weights, options: Any) -> None:
         if weights.file not in self._files:
-            self._files[weights.file] = read_file(self.bundle.folder / weights.file, self._threads)
-        memory = self._files[weights.file]
+            self._files[weights.file] = self._load(weights.file)
         for name, tensor in weights.tensors.items():
-            array = np.frombuffer(memory.data, tensor.dtype, math.prod(tensor.shape), tensor.offset)
+            array = self._files[weights.file][span_of(tensor)].view(tensor.dtype)
             value = onnxruntime.OrtValue.ortvalue_from_numpy(array.reshape(tensor.shape))
             options.add_initializer(name, value)
             self._weights.append(value)
+
+    def _load(self, file: str) -> dict[range, NDArray[np.uint8]]:
+        listed = {
+            graph.file: {name: span_of(tensor) for name, tensor in graph.weights.tensors.items()}
+            for graph in self.graphs.values()
+            if graph.weights and graph.weights.file == file
+        }
+        spans = {span for own in listed.values() for span in own.values()}
+        # A pass reads little of a table that is only looked up.
+        tables = {span for span in spans if len(span) >= LARGE_TABLE}
+        for graph, own in listed.items():
+            for op_type, inputs in nodes_of((self.bundle.folder / graph).read_bytes()) if tables else ():
+                if op_type != "Embed":
+                    tables -= set(map(own.get, inputs))
+        return load_weights(self.bundle.folder / file, spans, tables, self._threads)

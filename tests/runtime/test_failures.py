@@ -16,6 +16,7 @@ import pytest
 
 import foretree
 from foretree.runtime.drafters.lookup.suffix import SuffixDrafter
+from foretree.runtime.engines.cpu import span_of
 from foretree.runtime.model import internals_of
 from foretree.runtime.policy.constants import MAX_DRAFTER_NAMES
 from foretree.runtime.request.results import result_of
@@ -135,7 +136,7 @@ def test_nan_inside_our_kernels_reaches_the_caller(bundles, quant):
         engine = internals_of(model).engine
         weights = engine.graphs["target"].weights
         stored = next(tensor for name, tensor in weights.tensors.items() if name.endswith(".gain"))
-        engine._files[weights.file][stored.offset : stored.offset + 4] = 0xFF
+        engine._files[weights.file][span_of(stored)][:4] = 0xFF
         with pytest.raises(foretree.EngineError, match="NaN"):
             model.generate(PROMPT, drafter="off")
 
