@@ -1,6 +1,8 @@
 """A mixture of experts: a router, and SwiGLU MLPs of which each row takes a few."""
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import cast
 
@@ -87,6 +89,19 @@ class Mixture(nn.Module):
             output = project(functional.silu(gate) * up, [expert.down_proj], None)
             residual = residual.index_add(0, own, output * weights[own, index, None], alpha=self.scale)
         return residual
+
+
+@contextmanager
+def only_first_experts(model: nn.Module) -> Iterator[None]:
+    """For the tracer, which would spend minutes on thousands of parameters that no node names."""
+    whole = {own: own.experts for own in model.modules() if isinstance(own, Mixture)}
+    try:
+        for mixture, experts in whole.items():
+            mixture.experts = experts[:1]
+        yield
+    finally:
+        for mixture, experts in whole.items():
+            mixture.experts = experts
 
 
 def of_expert(parameter: str, expert: int) -> str:

@@ -33,7 +33,9 @@ class Gemma4Layer(Layer):
             del self.self_attn.k_proj, self.self_attn.v_proj, self.self_attn.k_norm
             self.caches = ()
         self.layer_scalar = placeholder(1)
-        if width := config.get("hidden_size_per_layer_input", int, 256):
+        if width := config.get("hidden_size_per_layer_input", int, 256) and config.size(
+            "hidden_size_per_layer_input", 256
+        ):
             self.embed_tokens = Projection(width, config.size("vocab_size_per_layer_input", 262144))
             self.embedding_projection = Projection(sizes.hidden, width, scale=sizes.hidden**-0.5)
             self.per_layer_input_gate = Projection(sizes.hidden, width)

@@ -73,8 +73,7 @@ class _Lowering:
         inputs = [new for port in graph.input if port.name not in PLACEMENT for new in self.ports(port)]
         placement = PLACEMENT | recurrent_placement(self._shapes)
         inputs += [helper.make_tensor_value_info(name, *kind) for name, kind in placement.items()]
-        made = {name for node in nodes for name in node.output}  # a pass changes only the stash, and a fold the state
-        outputs = [new for port in graph.output for new in self.ports(port) if new.name in made]
+        outputs = [new for port in graph.output for new in self.ports(port)]
         initializers = [*graph.initializer, *self._weights.file.initializers.values()]
         return make_model(nodes, [port for port in inputs if port.name in used], outputs, initializers)
 
@@ -99,8 +98,9 @@ class _Lowering:
             return [helper.make_tensor_value_info(port.name, port.type.tensor_type.elem_type, shape_of(port))]
         cache, suffix, _ = port.name.partition(UPDATED)
         if cache.endswith((TAIL, STATE)):
-            own = recurrent_ports(cache, shape_of(port), self._weights.data_type)
-            return [helper.make_tensor_value_info(name + suffix, *kind) for name, kind in own.items()]
+            folds = any(node.op_type == "Fold" for node in self._trace.graph.node)
+            own = recurrent_ports(cache, shape_of(port), self._weights.data_type, bool(suffix), folds)
+            return [helper.make_tensor_value_info(name, *kind) for name, kind in own.items()]
         shape = shape_of(port)[1:]
         return [
             helper.make_tensor_value_info(f"{cache}.{half}{suffix}", self._weights.data_type, shape) for half in HALVES
@@ -165,17 +165,18 @@ class _Lowering:
         epsilon: float,
     ) -> list[str]:
         x, gates, _live, weight = (*inputs, "")[:4]
-        groups, width = size // group, 1 if one_for_group else group
-        gates = ops.Reshape(ops.Slice(gates, [first], [first + groups * width], [1]), [-1, groups, width])
+        gates = ops.Slice(gates, [first], [first + (size // group if one_for_group else size)], [1])
         gates = ops.Sigmoid(gates) if activation == "sigmoid" else self._activated(ops, gates, activation)
+        gates = ops.Gather(gates, np.arange(size) // group, axis=1) if one_for_group else gates
 
         def normalised(x: str) -> str:
-            x = ops.RMSNormalization(x, self._weights.floats(f"ones.{group}", torch.ones(group)), epsilon=epsilon)
-            return ops.Mul(x, ops.Reshape(self._weights.plain([weight]), [-1, group]))
+            ones, gain = torch.ones(group), self._weights.source.norm_gain(weight, 0)
+            x = ops.Reshape(x, [-1, group])
+            x = ops.RMSNormalization(x, self._weights.floats(f"ones.{group}", ones), epsilon=epsilon)
+            return ops.Mul(ops.Reshape(x, [-1, size]), self._weights.floats(weight, gain.repeat(size // len(gain))))
 
-        x = ops.Reshape(x, [-1, groups, group])
         x = ops.Mul(normalised(x) if weight and norms_first else x, gates)
-        return [ops.Reshape(normalised(x) if weight and not norms_first else x, [-1, size])]
+        return [normalised(x) if weight and not norms_first else x]
 
     def _experts(
         self,
@@ -285,6 +286,10 @@ class _Lowering:
     def _positions(self) -> str:
         return self.shared.Cast(self.shared.Gather("positions", self._order), to=TensorProto.INT64)
 
+    @functools.cached_property
+    def _no_positions(self) -> str:
+        return self.shared.Cast(self._order, to=TensorProto.INT64)
+
     def _additive(self, mask: str, copies: int) -> str:
         """[sequences, 1, copies * rows, capacity]"""
         if (mask, copies) not in self._masks:
@@ -302,9 +307,13 @@ class _Lowering:
         return ops.Transpose(ops.Gather(ops.Reshape(x, [-1, heads, size]), self._order), perm=[0, 2, 1, 3])
 
     def _rotated(self, ops: Builder, x: str, rope: str, size: int) -> str:
-        if not rope:
+        if rope:
+            table = self._trace.buffers[rope]
+        elif any(own.ndim == 3 for own in self._trace.buffers.values()):
             return x
-        table = self._trace.buffers[rope]
+        else:  # TensorRT fails to build one row's attention in a graph with no rotation at all. This one turns by 0.
+            still = [self._weights.floats(f"still.{at}", torch.full([MAX_ROWS, 1], float(at))) for at in (1, 0)]
+            return ops.RotaryEmbedding(x, *still, self._no_positions, rotary_embedding_dim=2)
         table = functional.pad(table, (0, 0, 0, 0, 0, max(0, MAX_ROWS - len(table))))  # no shorter than any pass
         angles = [self._weights.floats(f"{rope}.{name}", table[:, at]) for at, name in enumerate(("cos", "sin"))]
         partial = {"rotary_embedding_dim": 2 * table.shape[2]} if 2 * table.shape[2] < size else {}

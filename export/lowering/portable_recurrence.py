@@ -18,19 +18,15 @@ from foretree.runtime.bundle.constants import MAX_PICKS, MAX_ROWS, STASH, TAIL, 
 Ports = dict[str, tuple[int, list[int | str]]]
 
 
-def recurrent_ports(cache: str, shape: list[Any], data_type: int) -> Ports:
-    """With four axes each, as TensorScatter needs. A sequence that a pass lacks writes to its stash's later half."""
+def recurrent_ports(cache: str, shape: list[Any], data_type: int, is_output: bool, folds: bool) -> Ports:
+    """A pass reads a cache, and puts out a stash for its rows. A fold reads both, and updates the cache."""
     if cache.endswith(TAIL):
-        sequences, kept, channels = shape
-        return {
-            cache: (data_type, [sequences, 1, kept, channels]),
-            cache + STASH: (data_type, [sequences, 1, 2 * MAX_ROWS, channels]),
-        }
-    sequences, heads, key_size, value_size = shape
-    return {
-        cache: (TensorProto.FLOAT, shape),
-        cache + STASH: (TensorProto.FLOAT, [sequences, heads, 2 * MAX_ROWS, key_size + value_size + 1]),
-    }
+        shape, stashed = [shape[0], 1, *shape[1:]], shape[2:]  # TensorScatter needs four axes
+    else:
+        data_type, stashed = TensorProto.FLOAT, [shape[1], shape[2] + shape[3] + 1]
+    if is_output:
+        return {cache + UPDATED: (data_type, shape)} if folds else {cache + STASH: (data_type, ["rows", *stashed])}
+    return {cache: (data_type, shape)} | ({cache + STASH: (data_type, [MAX_ROWS, *stashed])} if folds else {})
 
 
 def recurrent_placement(shapes: Mapping[str, list[Any]]) -> Ports:
@@ -40,9 +36,9 @@ def recurrent_placement(shapes: Mapping[str, list[Any]]) -> Ports:
         "history": (TensorProto.INT32, ["rows", kept + 1]),
         "tree_mask": (TensorProto.BOOL, ["rows", MAX_ROWS]),
         "counting": (TensorProto.INT32, ["rows"]),
-        "stash_starts": (TensorProto.INT64, ["sequences"]),
+        "path": (TensorProto.INT32, ["sequences", MAX_PICKS]),
         "accepted": (TensorProto.BOOL, ["sequences", MAX_PICKS]),
-        "tail_sources": (TensorProto.INT32, [kept]),
+        "tails": (TensorProto.INT32, ["sequences", kept]),
         "state_starts": (TensorProto.INT64, ["sequences"]),
     }
 
@@ -57,7 +53,7 @@ class RecurrenceLowering:
         own = _columns(ops, x, 0, channels, axis=1)
         if gated:
             own = ops.Mul(own, _columns(ops, x, 2 * channels, channels, axis=1))
-        self._stash(ops, cache, ops.Unsqueeze(ops.Gather(own, self._order), [1]))
+        own = ops.name(own, cache + STASH)
         taps = ops.Gather(ops.Concat(ops.Reshape(cache, [-1, channels]), own, axis=0), "history")
         y = ops.ReduceSum(ops.Mul(taps, self._weights.plain([weight])), [1], keepdims=0)
         y = ops.Add(y, self._weights.plain([bias])) if bias else y
@@ -94,22 +90,21 @@ class RecurrenceLowering:
             wanted = ops.Mul(betas, ops.Sub(values, ops.Mul(kept, ops.MatMul(keys, state))))
             overlaps = ops.Mul(ops.Mul(betas, decays), ops.MatMul(keys, across))
             changes = ops.MatMul(self._inverse(ops, overlaps), wanted)
-        self._stash(ops, state, ops.Concat(keys, changes, log_decays, axis=3))
+        stashed = ops.Concat(keys, changes, log_decays, axis=3)
+        ops.name(_by_row(ops, stashed, heads, key_size + value_size + 1), state + STASH)
         from_rows = ops.MatMul(ops.Mul(decays, ops.MatMul(queries, across)), changes)
         y = ops.Add(ops.Mul(kept, ops.MatMul(queries, state)), from_rows)
         y = ops.Add(y, ops.Mul(values, for_each_head(skip))) if skip else y
-        y = ops.Gather(ops.Reshape(ops.Transpose(y, perm=[2, 0, 1, 3]), [-1, heads * value_size]), "places")
-        return [self._cast(ops, y, self._weights.data_type)]
+        return [self._cast(ops, _by_row(ops, y, heads * value_size), self._weights.data_type)]
 
     def fold(self, ops: Builder, cache: str) -> list[str]:
-        """Takes in the slots that `sources` names, for the sequence that has them `accepted`."""
-        path = ops.Gather(cache + STASH, "sources", axis=2)
+        """Takes in rows of the last pass."""
         if cache.endswith(TAIL):
-            shifted = ops.Gather(ops.Concat(cache, path, axis=2), "tail_sources", axis=2)
-            folded = ops.Where(self._accepts_any, shifted, cache)
+            inputs = ops.Concat(ops.Reshape(cache, [-1, self._shapes[cache][2]]), cache + STASH, axis=0)
+            folded = ops.Unsqueeze(ops.Gather(inputs, "tails"), [1])
         else:
             _, _, key_size, value_size = self._shapes[cache]
-            path = ops.Where(self._accepted, path, 0.0)
+            path = ops.Where(self._accepted, ops.Transpose(ops.Gather(cache + STASH, "path"), perm=[0, 2, 1, 3]), 0.0)
             keys, changes = _columns(ops, path, 0, key_size), _columns(ops, path, key_size, value_size)
             log_decays = _columns(ops, path, key_size + value_size, 1)
             later = ops.MatMul(np.triu(np.ones((MAX_PICKS, MAX_PICKS), np.float32), 1), log_decays)
@@ -125,9 +120,6 @@ class RecurrenceLowering:
         for corner in corners:
             inverse = ops.Sub(inverse, ops.MatMul(ops.MatMul(inverse, ops.Mul(overlaps, corner)), inverse))
         return inverse
-
-    def _stash(self, ops: Builder, cache: str, rows: str) -> None:
-        ops.name(ops.TensorScatter(cache + STASH, rows, "stash_starts", axis=2), cache + STASH + UPDATED)
 
     def _cast(self, ops: Builder, x: str, data_type: int) -> str:
         return x if self._weights.data_type == TensorProto.FLOAT else ops.Cast(x, to=data_type)
@@ -155,13 +147,14 @@ class RecurrenceLowering:
     def _accepted(self) -> str:
         return self._shared.Unsqueeze("accepted", [1, 3])
 
-    @functools.cached_property
-    def _accepts_any(self) -> str:
-        return _columns(self._shared, self._accepted, 0, 1, axis=2)
-
 
 def _columns(ops: Builder, x: str, first: int, count: int, axis: int = 3) -> str:
     return ops.Slice(x, [first], [first + count], [axis])
+
+
+def _by_row(ops: Builder, x: str, *shape: int) -> str:
+    """From [sequences, heads, rows, size]."""
+    return ops.Gather(ops.Reshape(ops.Transpose(x, perm=[2, 0, 1, 3]), [-1, *shape]), "places")
 
 
 def _transposed(ops: Builder, x: str) -> str:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from foretree.graphs.signature import Signature
+from foretree.models.experts import only_first_experts
 
 OPSET = 24  # ONNX Runtime expands the Attention of later ones into many small nodes
 
@@ -38,7 +39,10 @@ class _Traceable(nn.Module):
 
 
 def trace(signature: Signature) -> Trace:
-    return _trace(signature) if signature.model else _trace_weightless(signature)
+    if not signature.model:
+        return _trace_weightless(signature)
+    with only_first_experts(signature.model):
+        return _trace(signature)
 
 
 @functools.cache

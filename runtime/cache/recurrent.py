@@ -4,13 +4,14 @@ A pass never changes a state by its own rows. It stashes what each would change,
 afterwards: by our kernels at the start of the next pass, so that a round reads and writes the state once.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from foretree.runtime.bundle.archives import Arrays, checked
+from foretree.runtime.bundle.constants import MAX_PICKS
 from foretree.runtime.engines.base import Engine, allocate_for
 
 UNKNOWN = -1
@@ -29,6 +30,7 @@ class RecurrentState:
         # How many tokens each state stands for, with the slots that wait. It is unknown while the state changes, so
         # that an interrupt or a failed pass cannot leave a wrong one in use.
         self.lengths = [0] * sequences
+        self._rows: dict[tuple[int, int], int] = {}  # of the last pass, by sequence and slot
 
     def accept(self, sequence: int, slots: Sequence[int]) -> None:
         """Pending slots of the last passes, along one path."""
@@ -43,10 +45,16 @@ class RecurrentState:
             self._fold_now(sequence, slots)
         self.lengths[sequence] = length + len(slots)
 
-    def run(self, graph: Callable[[], object]) -> None:
-        """A graph that begins by folding in the slots that wait."""
+    def has_stash(self, sequence: int, slots: Sequence[int]) -> bool:
+        """Stock operators keep only that of the last pass."""
+        return self._defers or all((sequence, slot) in self._rows for slot in slots)
+
+    def run(self, graph: Callable[[], object], rows: Iterable[tuple[int, int]] = ()) -> None:
+        """A graph over these pending slots, by sequence. Ours begin by folding in the slots that wait."""
         if not self._defers:
+            self._rows = {}
             graph()
+            self._rows = {place: row for row, place in enumerate(rows)}
             return
         counts, lengths = self.buffers["replay_counts"].host, self.lengths
         self.lengths = [UNKNOWN if count else length for count, length in zip(counts.tolist(), lengths, strict=True)]
@@ -76,9 +84,15 @@ class RecurrentState:
         return {name: checked(arrays[name], np.uint8, size) for name, size in self._sizes.items()}
 
     def _fold_now(self, sequence: int, slots: Sequence[int]) -> None:
-        sources, accepted, tail = (self.buffers[name].host for name in ("sources", "accepted", "tail_sources"))
-        for start in range(0, len(slots), len(sources)):
-            some = slots[start : start + len(sources)]
-            sources[:], accepted[:], tail[:] = 0, False, np.arange(len(tail)) + len(some)
-            sources[: len(some)], accepted[sequence, : len(some)] = some, True
+        path, accepted, tails = (self.buffers.get(name) for name in ("path", "accepted", "tails"))
+        rows = [self._rows[sequence, slot] for slot in slots]
+        for start in range(0, len(rows), MAX_PICKS):
+            some = rows[start : start + MAX_PICKS]
+            if tails:  # places among all sequences' tails, and then the rows
+                places = np.arange(tails.host.size).reshape(tails.host.shape)
+                places[sequence] = [*places[sequence], *(places.size + row for row in some)][len(some) :]
+                tails.host[:] = places
+            if path and accepted:
+                path.host[:], accepted.host[:] = 0, False
+                path.host[sequence, : len(some)], accepted.host[sequence, : len(some)] = some, True
             self._fold()

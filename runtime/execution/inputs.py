@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from foretree.runtime.bundle.constants import MAX_ROWS
 from foretree.runtime.cache.kv_cache import KvCache, Row
 from foretree.runtime.cache.layouts import FlatLayout
 from foretree.runtime.engines.base import Buffers
@@ -52,7 +51,7 @@ class PortableInputs:
         if "pick_of_row" in buffers:
             picks = np.cumsum([row.wants_logits for row in rows] + [False] * (bucket - len(rows)))
             buffers["pick_of_row"].host[:bucket] = np.maximum(picks - 1, 0)
-        if "stash_starts" in buffers:
+        if "history" in buffers:
             _write_recurrence(buffers, rows, bucket)
         if "window_mask" in buffers:
             (windowed := buffers["window_mask"].host)[:bucket] = mask[:bucket]
@@ -62,14 +61,14 @@ class PortableInputs:
 
 def _write_recurrence(buffers: Buffers, rows: Sequence[Row], bucket: int) -> None:
     """The rows are all the pending slots of their sequences."""
-    history, starts = buffers["history"].host, buffers["stash_starts"].host
+    history, sequences = buffers["history"].host, buffers["order"].shape[1]
     kept, at_slot = history.shape[1] - 1, dict[tuple[int, int], int]()
-    history[:bucket], starts[:] = 0, MAX_ROWS
+    history[:bucket] = 0
     for at, (cache, slot, _) in enumerate(rows):
-        starts[cache.index], at_slot[cache.index, slot], parent = 0, at, cache.pending.parents[slot]
+        at_slot[cache.index, slot], parent = at, cache.pending.parents[slot]
         # Its inputs, among all sequences' tails and then the rows.
         tail = range(cache.index * kept, (cache.index + 1) * kept)
-        history[at] = [*(tail if parent < 0 else history[at_slot[cache.index, parent], 1:]), len(starts) * kept + at]
+        history[at] = [*(tail if parent < 0 else history[at_slot[cache.index, parent], 1:]), sequences * kept + at]
     if "tree_mask" in buffers:
         buffers["tree_mask"].host[: len(rows)] = [cache.pending.masks[slot] for cache, slot, _ in rows]
         buffers["counting"].host[:bucket] = range(bucket)

@@ -58,7 +58,7 @@ class ModelRunner:
         if recurrent := self.kv_cache.recurrent:
             if any(recurrent.lengths[cache.index] != cache.length for cache, _, _ in rows):
                 raise EngineError("a sequence's recurrent state was lost")
-            recurrent.run(self._passes[fitting])
+            recurrent.run(self._passes[fitting], ((cache.index, slot) for cache, slot, _ in rows))
         else:
             self._passes[fitting]()
         if rows:

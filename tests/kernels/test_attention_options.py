@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+
 from nodes import attention_inputs, check, ints, normal, run, same_bits
 
 HEADS, KV_HEADS, SIZE = 6, 2, 21

@@ -1,11 +1,11 @@
 """Experts, under each instruction set, against its formula."""
 
-import formulas
 import numpy as np
 import pytest
-from nodes import check, ints, matrix, normal, run, same_bits
 
+import formulas
 from foretree.kernels.layout import round_up
+from nodes import check, ints, matrix, normal, run, same_bits
 
 PARTS = "values", "scales", "gain"
 

@@ -1,8 +1,9 @@
 """Gate, under each instruction set, against its formula."""
 
-import formulas
 import numpy as np
 import pytest
+
+import formulas
 from nodes import check, ints, normal, run
 
 SETTINGS = {"first": 3, "group": 37, "activation": 0, "one_for_group": 0, "norms_first": 0, "epsilon": 0.1}

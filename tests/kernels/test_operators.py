@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from nodes import USUAL, attention_inputs, check, ints, matrix, normal, run
 
 from foretree.kernels import layout
+from nodes import USUAL, attention_inputs, check, ints, matrix, normal, run
 
 
 def linear_inputs(random, bits, rows, inputs, columns):

@@ -1,11 +1,11 @@
 """The operators over recurrent state: their formulas, and trees that equal plain decoding bit for bit."""
 
-import formulas
 import numpy as np
 import pytest
-from nodes import assert_close, ints, normal, on_every_set, run, same_bits
 
+import formulas
 from foretree.kernels.layout import PANEL, round_up
+from nodes import assert_close, ints, normal, on_every_set, run, same_bits
 
 SEQUENCES, SPAN, TOKENS = 3, 20, 50
 
