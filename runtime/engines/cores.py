@@ -4,12 +4,10 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
-from foretree.runtime.system import mac_setting
+from foretree.runtime.system import cgroup_folders, mac_setting
 
-CGROUPS = Path("/sys/fs/cgroup")
-OWN_CGROUPS = Path("/proc/self/cgroup")
 QUOTA_FILES = (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"])  # of cgroup v2 and v1
 
 
@@ -28,21 +26,9 @@ def default_threads() -> int:
 
 def _quotas() -> Iterator[int]:
     """In cores: those of the process's control group, and of the groups above it."""
-    for folder in _cgroup_folders():
+    for folder in cgroup_folders("cpu"):
         for names in QUOTA_FILES:
             with suppress(OSError, ValueError):  # v2 writes "max" for no limit, and v1 writes -1
                 quota, period = (int(word) for name in names for word in (folder / name).read_text().split())
                 if quota > 0:
                     yield math.ceil(quota / period)
-
-
-def _cgroup_folders() -> Iterator[Path]:
-    """A container has its own group at the top of the mount, whatever the path says."""
-    yield from (CGROUPS, CGROUPS / "cpu")
-    with suppress(OSError, ValueError):
-        for line in OWN_CGROUPS.read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if not controllers or "cpu" in controllers.split(","):
-                group = PurePosixPath(path.lstrip("/"))
-                for mount in {controllers, controllers and "cpu"}:
-                    yield from (CGROUPS / mount / folder for folder in (group, *group.parents))

@@ -1,5 +1,6 @@
 import pytest
 
+from foretree.runtime import system
 from foretree.runtime.engines import cores
 
 
@@ -19,7 +20,7 @@ def test_threads_respect_the_quota(tmp_path, monkeypatch, own, files, expected):
     for name, text in (files | {"own": own}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(cores, "CGROUPS", tmp_path)
-    monkeypatch.setattr(cores, "OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(system, "CGROUPS", tmp_path)
+    monkeypatch.setattr(system, "OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(10000, 10048)), raising=False)
     assert cores.default_threads() == expected
