@@ -1,5 +1,6 @@
 """Times the phases of the loop, and single passes, from outside."""
 
+import random
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -51,14 +52,15 @@ def profiled(loop: Loop, on_round: Callable[[Round], object]) -> Iterator[dict[s
 
 def time_passes(runner: ModelRunner, cached: int, counts: list[int], repeats: int) -> dict[int, list[float]]:
     """Seconds for passes of each count of rows, after `cached` tokens."""
-    kv_cache = runner.kv_cache
+    kv_cache, chooser = runner.kv_cache, random.Random(0)
     runner.prefill(cache := kv_cache.acquire(CacheKey([])), [1] * cached)
     if wanted := runner.buffers.get("wanted"):  # a trimmed draft may have left some out
         wanted.host[:] = True
     times: dict[int, list[float]] = {count: [] for count in counts}
     for _ in range(repeats):
         for count in counts:
-            rows = [Row(cache, slot, count <= runner.max_picks) for slot in kv_cache.begin(cache, [1] * count)]
+            tokens = chooser.choices(range(runner.spec.vocabulary), k=count)  # equal ones would share their experts
+            rows = [Row(cache, slot, count <= runner.max_picks) for slot in kv_cache.begin(cache, tokens)]
             start = time.perf_counter()
             runner.run(rows)
             times[count].append(time.perf_counter() - start)
