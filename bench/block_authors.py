@@ -72,7 +72,9 @@ def speculators(kind: str, target: Any) -> Reference:
     config = build.config_class(**blocks.CONFIGS[kind] | CHANGES.get(kind, {}) | own)
     config.transformer_layer_config._attn_implementation = "eager"
     head = loaded(build(config), tensors := blocks.random_tensors(kind))
-    losses, outputs = importlib.import_module("speculators.losses").resolve_loss_config("kl_div", "eager"), []
+    losses, outputs = importlib.import_module("speculators.losses"), []
+    eager = {"loss_config": losses.resolve_loss_config("kl_div", "eager")}  # the others need Triton
+    eager |= {"tv_loss_fn": losses.eager.tv_loss} if kind.startswith("dspark") else {}
     head.lm_head.register_forward_hook(lambda _, __, output: outputs.append(output[0]))
 
     def logits(tokens: list[int], path: list[int]) -> torch.Tensor:
@@ -81,7 +83,7 @@ def speculators(kind: str, target: Any) -> Reference:
         states = target(ids, output_hidden_states=True).hidden_states
         tapped = torch.cat([states[at] for at in head.target_layer_ids], 2)
         anchors = torch.arange(ids.shape[1])[None] == len(tokens) - 1
-        head(tapped, ids, anchors, states[-1], 0 * ids, max_anchors=1, loss_config=losses)
+        head(tapped, ids, anchors, states[-1], 0 * ids, max_anchors=1, **eager)
         found = outputs[-1][1 + len(path)]
         if kind.startswith("dspark"):
             previous = torch.tensor((tokens + path)[-1])
