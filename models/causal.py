@@ -11,6 +11,7 @@ from foretree.models.operators import linear, normalise
 
 # Tap i is the residual stream as it enters layer i, or leaves the last. This one follows the final norm.
 FINAL = -1
+PICKED = -2  # the same, for the picked rows alone, which lets the others skip the last layers
 OUTPUT = "lm_head.weight"
 
 
@@ -105,7 +106,8 @@ class CausalModel(Stored):
         taps: Sequence[int],
     ) -> Pass:
         """From the stream as it entered each layer, and as it left the last."""
-        states = [normalise(streams[-1], self.parts.norm, rows.live) if tap == FINAL else streams[tap] for tap in taps]
+        lives = {FINAL: rows.live, PICKED: rows.live_picks}
+        states = [normalise(streams[-1], self.parts.norm, lives[tap]) if tap in lives else streams[tap] for tap in taps]
         return Pass(self.logits(streams[-1], rows.live_picks, None if narrowed else rows.picks, wanted), caches, states)
 
     def forward_skipping(self, rows: Rows, caches: list[Tensor], lives: Tensor, wanted: Tensor | None) -> Pass:

@@ -28,9 +28,9 @@ def calibrate(source: SourceModel, advance: Callable[[int], object]) -> tuple[di
     model, head, texts = source.model, source.head, [built_in_text(source)]
     rows, run = rows_of(texts), _Measuring(source.parameters, advance)
     with torch.inference_mode(), run:
-        tapped = model(rows, empty_caches(source.sizes, texts), None, head.taps if head else ()).states
+        _, caches, tapped = model(rows, empty_caches(source.sizes, texts), None, head.taps if head else ())
         if head and any(True for _ in head.parameters()):
-            head.exercise(model, rows, head.read(tapped, rows.live), empty_caches(head.dimensions, texts))
+            head.exercise(model, rows, head.read(tapped, rows.live), empty_caches(head.dimensions, texts) or caches)
     return run.input_mean_squares, run.peak
 
 

@@ -147,6 +147,8 @@ class DraftSpec(ModelSpec):
     mask_token: NonNegativeInt = 0  # of "pard" and of block drafters
     block: Annotated[int, Field(ge=0, le=128)] = 0  # the rows of a block drafter's pass, as it was trained
     anchor_predicts: bool = False  # whether a block's row guesses the token after its own, so that the first does too
+    clusters: NonNegativeInt = 0  # of equal size, into which an assistant's vocabulary falls
+    scored_clusters: NonNegativeInt = 0  # for each row
     pays: bool = True  # unless the export measured otherwise
 
     @property

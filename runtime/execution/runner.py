@@ -39,7 +39,8 @@ class ModelRunner:
         if wanted := self.buffers.get("wanted"):  # the blocks of the vocabulary that get logits
             wanted.host[:] = True
         self._passes = [engine.bind(graph, shape, self.buffers) for shape in shapes]
-        self._gives_states = STATES in engine.graphs[graph].outputs
+        states = engine.graphs[graph].outputs.get(STATES)
+        self._rows_with_states = states and states.shape[0]  # "rows", "picked" or none
 
     def run(self, rows: Sequence[Row]) -> None:
         """One pass, at the smallest bucket that fits. The logits of the rows that want them come out in order."""
@@ -62,8 +63,9 @@ class ModelRunner:
         else:
             self._passes[fitting]()
         if rows:
-            if self._gives_states:
-                self.kv_cache.store_states(rows, buffers[STATES].host)
+            if self._rows_with_states:
+                own = [rows[at] for at in picks] if self._rows_with_states == "picked" else rows
+                self.kv_cache.store_states(own, buffers[STATES].host)
             lengths = [cache.length for cache in {row.cache for row in rows}]
             self.latency.observe(count, lengths, time.perf_counter() - start, len(picks))
 
