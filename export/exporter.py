@@ -48,7 +48,7 @@ def export(
     `lora` is a PEFT adapter to merge into it. An adapter may also be the `model`, and then names its own base.
     `revision` is a branch, a tag or a commit of `model` on the hub.
     `draft` is a smaller model, a head that was trained for this one, or "self:exit", "self:skip" or "self:skip=N"
-    for the model itself with sublayers left out.
+    for the model itself with sublayers left out. The default is the model's own MTP layer, if any; "off" is none.
     `quant` is "int4", "int8" or "none"; by default int4, and int8 for weights that are already quantized.
     `context` defaults to what the model declares, up to 8,192 tokens.
     `backend` is "cpu", "cuda", "tensorrt" or "onnx", or several. All but "cpu" share one set of portable graphs,
@@ -83,7 +83,7 @@ def export(
             raise ForetreeError(
                 f"context {context} is more than the {target.sizes.context} tokens that {model} declares"
             )
-        drafting = None if draft is None else open_draft(draft, target, progress)
+        drafting = open_draft(draft, target, progress)
         if drafting and drafting.spec.is_self and options.backends != ["cpu"]:
             raise ForetreeError(f"draft {draft!r} is for the back end cpu alone: only its kernels can skip a sublayer")
         if options.quant == "int4":

@@ -8,9 +8,11 @@ from foretree.graphs.decoding import GUESSES, ROW_PORTS, cache_ports, commit_gra
 from foretree.graphs.signature import Port, Signature, integers
 from foretree.kernels.layout import PANEL
 from foretree.models.causal import CausalModel
+from foretree.models.heads.assistant import Assistant
 from foretree.models.heads.base import Head, LayerHead, StagedHead
 from foretree.models.heads.block import BlockHead
-from foretree.runtime.bundle.constants import MAX_PICKS, UPDATED
+from foretree.models.heads.mtp import Mtp
+from foretree.runtime.bundle.constants import CACHE, MAX_PICKS, UPDATED
 
 
 def head_graphs(target: CausalModel, head: Head) -> dict[str, Signature]:
@@ -22,17 +24,21 @@ def head_graphs(target: CausalModel, head: Head) -> dict[str, Signature]:
         graphs = {"draft": _block_graph(target, head), "draft_context": _context_graph(target, head)}
         graphs |= {"draft_markov": _markov_graph(target, head)} if head.markov_head else {}
         return graphs | {"draft_commit": commit_graph(head.dimensions)}
+    if isinstance(head, Assistant):
+        return {"draft_layers": _assistant_graph(target, head), "draft_logits": _assistant_logits_graph(target, head)}
     return {}
 
 
 def _layer_graph(target: CausalModel, head: LayerHead) -> Signature:
     caches = cache_ports(head.dimensions)
+    trimmed = _wanted_port(head) if isinstance(head, Mtp) else {}  # release 0.1 reads an EAGLE, and would not fill it
 
     def compute(inputs: dict[str, Tensor]) -> list[Tensor]:
-        logits, updated, states = head(target, rows_of(inputs), inputs["states"], [inputs[name] for name in caches])
+        own, wanted = ([inputs[name] for name in names] for names in (caches, trimmed))
+        logits, updated, states = head(target, rows_of(inputs), inputs["states"], own, *wanted)
         return [*rank(logits, inputs, RANKS), logits, *states, *updated]
 
-    inputs = ROW_PORTS | caches | choice_ports(head.dimensions.vocabulary)
+    inputs = ROW_PORTS | caches | choice_ports(head.dimensions.vocabulary) | trimmed
     inputs["states"] = Port(torch.float32, ("rows", head.state_size))
     return Signature(inputs, [*GUESSES, "next_states", *(name + UPDATED for name in caches)], compute, target)
 
@@ -87,6 +93,29 @@ def _markov_graph(target: CausalModel, head: BlockHead) -> Signature:
     inputs = {"tokens": integers("picked"), "picks": integers("picked")}
     inputs["states"] = Port(torch.float32, (MAX_PICKS, vocabulary))
     return Signature(inputs | _wanted_port(head) | choice_ports(vocabulary), GUESSES, compute, target)
+
+
+def _assistant_graph(target: CausalModel, head: Assistant) -> Signature:
+    """It only reads the caches, which are the target's."""
+    names, ports = [f"{CACHE}{donor}" for donor in head.donors], cache_ports(target.dimensions)
+
+    def compute(inputs: dict[str, Tensor]) -> list[Tensor]:
+        return [head(target, rows_of(inputs), inputs["states"], [inputs[name] for name in names])]
+
+    inputs = ROW_PORTS | {name: ports[name] for name in names}
+    inputs["states"] = Port(torch.float32, ("rows", head.state_size))
+    return Signature(inputs, ["next_states"], compute, target)
+
+
+def _assistant_logits_graph(target: CausalModel, head: Assistant) -> Signature:
+    """A graph apart, since the host chooses the clusters in between."""
+
+    def compute(inputs: dict[str, Tensor]) -> list[Tensor]:
+        logits = head.logits(inputs["states"], inputs["live_picks"], inputs["wanted"])
+        return [*rank(logits, inputs, RANKS), logits]
+
+    inputs = {"states": Port(torch.float32, ("picked", head.dimensions.hidden + head.clusters))} | _wanted_port(head)
+    return Signature(inputs | choice_ports(head.dimensions.vocabulary), GUESSES, compute, target)
 
 
 def _wanted_port(head: Head) -> dict[str, Port]:

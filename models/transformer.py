@@ -216,7 +216,7 @@ def read_dimensions(config: Config, context: int, traits: Traits) -> Dimensions:
 
 
 class Transformer(CausalModel):
-    harmless = f"{CausalModel.harmless}|{OTHER_SENSES}"
+    harmless = rf"{CausalModel.harmless}|{OTHER_SENSES}|^mtp\."  # an MTP layer is a head
 
     def __init__(
         self,

@@ -17,6 +17,7 @@ import transformers
 
 import foretree
 import heads
+import shipped
 import support
 from foretree.cli import main
 from foretree.export import export
@@ -177,6 +178,19 @@ def families(tmp_path_factory):
         checkpoint = support.save(support.tiny_model(family=family, **support.FAMILIES[family]), folder / "checkpoint")
         settings = {"quant": quant, "backend": "cpu,onnx", "precision": "fp32" if quant == "none" else "fp16"}
         return checkpoint, export(checkpoint, folder / "bundle", progress=False, **settings)
+
+    return exported
+
+
+@pytest.fixture(scope="session")
+def shipping(tmp_path_factory):
+    """A bundle with the random drafter that ships with its family: "mtp" or "assistant"."""
+
+    @functools.cache
+    def exported(kind, quant):
+        target, draft = shipped.save_both(kind, folder := tmp_path_factory.mktemp(kind))
+        settings = {"quant": quant, "backend": "cpu,onnx", "precision": "fp32" if quant == "none" else "fp16"}
+        return export(target, folder / "bundle", draft=draft, progress=False, **settings)
 
     return exported
 

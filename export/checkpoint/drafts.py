@@ -3,7 +3,7 @@
 import os
 import re
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,17 +11,20 @@ from numpy.typing import NDArray
 
 from foretree.export.checkpoint.files import Checkpoint
 from foretree.export.checkpoint.source import SourceModel, spec_of
+from foretree.models import text_config
 from foretree.models.base import Projection
 from foretree.models.causal import FINAL, OUTPUT
 from foretree.models.config import Config, UnsupportedModelError
-from foretree.models.heads import build_head, is_head
+from foretree.models.heads import assistant, build_head, is_head, mtp
 from foretree.models.heads.base import Head, LayerHead, StagedHead, without_layers
 from foretree.models.heads.block import BlockHead
 from foretree.models.heads.exits import Exits
+from foretree.models.transformer import Transformer
 from foretree.runtime.bundle.manifest import DraftSpec
 from foretree.runtime.checks import HUB_NAME, path_of
 from foretree.runtime.errors import ForetreeError
 
+OFF = "off"
 SELF = re.compile(r"self:(exit|skip(?:=([1-8]))?)")
 FINGERPRINT = "foretree_target_fingerprint"  # in the config of a head that `train` wrote
 
@@ -35,31 +38,44 @@ class Draft:
     revision: str | None = None
 
 
-class _Arranged:
-    """A checkpoint whose tensors come in the order that the head wants."""
-
-    def __init__(self, checkpoint: Checkpoint, head: BlockHead) -> None:
-        self._checkpoint, self._head = checkpoint, head
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._checkpoint, name)
-
-    def tensor(self, name: str) -> torch.Tensor:
-        return self._head.arranged(name, self._checkpoint.tensor(name))
-
-
-def open_draft(name: str | os.PathLike[str], target: SourceModel, progress: bool) -> Draft:
-    """Whatever reads the target's states gets attached to it."""
+def open_draft(name: str | os.PathLike[str] | None, target: SourceModel, progress: bool) -> Draft | None:
+    """With no name, the target's own MTP layer, if any. Whatever reads the target's states gets attached to it."""
+    if name is None:
+        return _open_mtp(target)
     path_of("draft", name)
+    if name == OFF:
+        return None
     if isinstance(name, str) and name.startswith("self:"):
         return _open_self(name, target)
     checkpoint = Checkpoint(name, progress)
     try:
-        if _may_be_head(checkpoint) and is_head({key: entry.shape for key, entry in checkpoint.entries.items()}):
+        if checkpoint.config.get("model_type") == assistant.MODEL_TYPE:
+            return _open_assistant(checkpoint, target)
+        if _may_be_head(checkpoint) and is_head(_shapes_of(checkpoint)):
             return _open_head(checkpoint, target)
         return _open_model(checkpoint, target)
     except UnsupportedModelError as error:
         raise ForetreeError(f"{checkpoint.source} cannot draft for {target.checkpoint.source}: {error}") from error
+
+
+def _open_mtp(target: SourceModel) -> Draft | None:
+    checkpoint, config = target.checkpoint, text_config(target.checkpoint.config)
+    if config.values.get("model_type") != mtp.FAMILY or not mtp.recognises(_shapes_of(checkpoint)):
+        return None
+    model = target.model
+    assert isinstance(model, Transformer)
+    try:
+        return _attached(mtp.Mtp(config, model), checkpoint, target)
+    except (UnsupportedModelError, ForetreeError) as error:
+        raise ForetreeError(f"{error}; to leave the MTP layer out, export with --draft {OFF}") from error
+
+
+def _open_assistant(checkpoint: Checkpoint, target: SourceModel) -> Draft:
+    head, to_target = assistant.Assistant(Config(checkpoint.config), target.model), None
+    if head.clusters:
+        to_target = _tokens_in(checkpoint, assistant.ORDERING, head.dimensions.vocabulary, target)
+        head.ordering = to_target.tolist()
+    return _attached(head, checkpoint, target, to_target, clusters=head.clusters, scored_clusters=head.scored_clusters)
 
 
 def _open_self(name: str, target: SourceModel) -> Draft:
@@ -101,7 +117,7 @@ def _open_model(checkpoint: Checkpoint, target: SourceModel) -> Draft:
 
 
 def _open_head(checkpoint: Checkpoint, target: SourceModel) -> Draft:
-    shapes = {name: entry.shape for name, entry in checkpoint.entries.items()}
+    shapes = _shapes_of(checkpoint)
     head = build_head(checkpoint.config, shapes, target.sizes)
     _require_made_for(Config(checkpoint.config), target)
     parts = target.model.parts
@@ -110,17 +126,27 @@ def _open_head(checkpoint: Checkpoint, target: SourceModel) -> Draft:
     if copies := [name for name, theirs in shareable.items() if _is_copy(checkpoint, name, target, theirs)]:
         shapes = {name: shape for name, shape in shapes.items() if name not in copies}
         head = build_head(checkpoint.config, shapes, target.sizes)
+    own: dict[str, Any] = {"stages": head.stages if isinstance(head, StagedHead) else 0}
     if isinstance(head, BlockHead):
-        checkpoint = cast(Checkpoint, _Arranged(checkpoint, head))
+        own |= {name: getattr(head.settings, name) for name in ("block", "anchor_predicts", "mask_token")}
+        own["parameters"] = head.pass_weights  # the latency model starts from it, and tables cost no time
+    size = head.dimensions.vocabulary
+    to_target = _tokens_in(checkpoint, "d2t", size, target, torch.arange(size)) if "d2t" in shapes else None
+    return _attached(head, checkpoint, target, to_target, **own)
+
+
+def _attached(
+    head: Head, checkpoint: Checkpoint, target: SourceModel, to_target: NDArray[np.int32] | None = None, **own: Any
+) -> Draft:
+    """`own` is what its kind adds to the manifest."""
     target.attach(head, checkpoint)
     target.parameters.report_unused(head, checkpoint)
-    spec = spec_of(head, head.dimensions, checkpoint.name, head.kind)
-    spec |= {"kind": head.kind, "stages": head.stages if isinstance(head, StagedHead) else 0}
-    if isinstance(head, BlockHead):
-        spec |= {name: getattr(head.settings, name) for name in ("block", "anchor_predicts", "mask_token")}
-        spec["parameters"] = head.pass_weights  # the latency model starts from it, and tables cost no time
-    to_target = _vocabulary_of(checkpoint, head.dimensions.vocabulary, target) if "d2t" in shapes else None
+    spec = spec_of(head, head.dimensions, checkpoint.name, head.kind) | {"kind": head.kind} | own
     return Draft(DraftSpec.model_validate(spec), to_target=to_target, revision=checkpoint.revision)
+
+
+def _shapes_of(checkpoint: Checkpoint) -> dict[str, tuple[int, ...]]:
+    return {name: entry.shape for name, entry in checkpoint.entries.items()}
 
 
 def _require_made_for(config: Config, target: SourceModel) -> None:
@@ -148,10 +174,13 @@ def _is_copy(checkpoint: Checkpoint, name: str, target: SourceModel, theirs: Pro
     return torch.equal(own, target.parameters.value_of(theirs.weight).to(own.dtype))
 
 
-def _vocabulary_of(checkpoint: Checkpoint, size: int, target: SourceModel) -> NDArray[np.int32]:
-    if checkpoint.entries["d2t"][1:] not in [("I64", (size,)), ("I32", (size,))]:
-        raise UnsupportedModelError(f"its d2t must be {size} whole numbers")
-    tokens = checkpoint.tensor("d2t") + torch.arange(size)
+def _tokens_in(
+    checkpoint: Checkpoint, name: str, size: int, target: SourceModel, offsets: torch.Tensor | int = 0
+) -> NDArray[np.int32]:
+    """The target's token for each that a head scores."""
+    if name not in checkpoint.entries or checkpoint.entries[name][1:] not in [("I64", (size,)), ("I32", (size,))]:
+        raise UnsupportedModelError(f"its {name} must be {size} whole numbers")
+    tokens = checkpoint.tensor(name) + offsets
     if tokens.min() < 0 or tokens.max() >= target.sizes.vocabulary:
-        raise UnsupportedModelError(f"its d2t names tokens outside the vocabulary of {target.sizes.vocabulary}")
+        raise UnsupportedModelError(f"its {name} names tokens outside the vocabulary of {target.sizes.vocabulary}")
     return tokens.int().numpy()

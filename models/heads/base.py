@@ -29,7 +29,10 @@ class Head(Stored):
         return torch.cat(tapped, dim=1) if len(tapped) > 1 else tapped[0]
 
     def exercise(self, target: CausalModel, rows: Rows, state: Tensor, caches: list[Tensor]) -> None:
-        """Uses each of its matrices on one text, for calibration. `state` is what `read` gave for the rows."""
+        """Uses each of its matrices on one text, for calibration.
+
+        `state` is what `read` gave for the rows. A head with no caches of its own gets the target's.
+        """
 
 
 class LayerHead(Head):

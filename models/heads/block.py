@@ -12,7 +12,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from foretree.models.base import Dimensions, Norm, Projection, Rows
+from foretree.models.base import Cut, Dimensions, Norm, Projection, Rows
 from foretree.models.causal import OUTPUT, CausalModel, Pass
 from foretree.models.config import Config, UnsupportedModelError
 from foretree.models.heads.base import Head, Shapes, matrix_shape, require_fit
@@ -123,8 +123,14 @@ class BlockHead(Head):
         if self.markov_head:
             self.after(rows.tokens[own], logits, own, count, None)
 
-    def arranged(self, parameter: str, stored: Tensor) -> Tensor:
+    def cuts(self) -> dict[str, Cut]:
         """Our rotary embedding pairs a head's two halves, so an interleaved one's even values come first."""
-        if not (self.settings.interleaved and re.search(r"\.[qk]_(proj|norm)\.", parameter)):
-            return stored
-        return torch.unflatten(stored, 0, (-1, self.dimensions.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
+
+        def evens_first(stored: Tensor) -> Tensor:
+            return torch.unflatten(stored, 0, (-1, self.dimensions.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
+
+        return {
+            name: Cut(name, tuple(parameter.shape), evens_first)
+            for name, parameter in self.named_parameters()
+            if self.settings.interleaved and re.search(r"\.[qk]_(proj|norm)\.", name)
+        }

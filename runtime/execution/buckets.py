@@ -1,4 +1,4 @@
-"""A graph with no cache, bound at each bucket of picked rows."""
+"""A graph that writes no cache, bound at each bucket of picked rows. All its rows are picked."""
 
 import bisect
 from collections.abc import Mapping
@@ -11,9 +11,12 @@ class BucketedGraph:
     def __init__(self, engine: Engine, name: str, sizes: Mapping[str, int], given: Buffers) -> None:
         manifest = engine.bundle.manifest
         self._buckets = sorted({min(rows, manifest.max_picks) for rows in manifest.buckets})
-        shapes = [{**sizes, "picked": rows} for rows in self._buckets]
+        shapes = [{**sizes, "rows": rows, "picked": rows} for rows in self._buckets]
         self.buffers: Buffers = allocate_for(engine, name, shapes[-1], given)
         self._graphs = [engine.bind(name, shape, self.buffers) for shape in shapes]
+
+    def bucket_for(self, rows: int) -> int:
+        return self._buckets[bisect.bisect_left(self._buckets, rows)]
 
     def run(self, rows: int, *outputs: str) -> list[list[Any]]:
         """Returns the leading rows of these outputs."""

@@ -52,12 +52,16 @@ def test_each_family(families, monkeypatch, family):
         ("eagle", "int8", {"draft"}),
         ("medusa", "int8", {"stage_0", "stage_1", "stage_2"}),
         ("mlp", "int8", {"stage_0", "stage_1", "stage_2"}),
-        ("dspark-speculators", "int8", {"draft", "draft_context", "draft_markov"}),
+        ("dspark-speculators", "none", {"draft", "draft_context", "draft_markov"}),
         ("pard", "none", {"draft"}),
     ],
 )
 def test_each_kind_of_head(headed, monkeypatch, kind, quant, graphs):
     assert build_plans(headed(kind, quant), monkeypatch).keys() == {"target", *graphs}
+
+
+def test_an_assistant_reads_the_target_s_caches(shipping, monkeypatch):
+    assert build_plans(shipping("assistant", "int8"), monkeypatch).keys() == {"target", "draft_layers", "draft_logits"}
 
 
 @pytest.fixture(scope="module")

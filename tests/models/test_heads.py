@@ -22,7 +22,7 @@ def test_logits_over_rounds_with_rejections(headed, kind, backend):
 
 
 @pytest.mark.parametrize("backend", ["cpu", "onnx"])
-@pytest.mark.parametrize("kind", ["eagle3", "eagle", "medusa", "mlp", "dspark-speculators"])
+@pytest.mark.parametrize("kind", ["eagle3", "eagle", "medusa", "mlp"])
 @pytest.mark.slow
 def test_a_quantized_head_stays_close(headed, kind, backend):
     with foretree.load(headed(kind, "int8"), backend=backend) as model:

@@ -68,7 +68,7 @@ def test_every_depth_gets_the_noise_of_its_position(headed, kind):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dflash-windows", "dspark-liquid"])
 def test_a_large_vocabulary_is_trimmed_to_the_frequent_tokens_and_the_text_s(headed, monkeypatch, kind):
-    monkeypatch.setattr("foretree.runtime.drafters.neural.block_runner.LARGE_VOCABULARY", 100)
+    monkeypatch.setattr("foretree.runtime.drafters.neural.trimming.HEAD_TOKENS", VOCABULARY // 4)
     with foretree.load(headed(kind, "none")) as model:
         spy = heads.Spy(model, [])
         model.generate([*range(3, 40), 250], drafter=spy, tree=(2, 1), max_tokens=4, ignore_eos=True)

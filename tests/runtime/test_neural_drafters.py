@@ -23,9 +23,7 @@ OPTIONS = {"max_tokens": 20, "ignore_eos": True}
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", HEADS + BLOCKS + SELF)
 def test_same_text(headed, kind):
-    with foretree.load(
-        headed(kind, "none" if kind in ("pard", "dflash-windows", *SELF) else "int8"), max_sequences=3
-    ) as model:
+    with foretree.load(headed(kind, "none" if kind in ("pard", *BLOCKS, *SELF) else "int8"), max_sequences=3) as model:
         prompts = [[5], random_tokens(30), random_tokens(CONTEXT - 9, seed=1)]
         for temperature in 0, 0.9:
             options = OPTIONS | {"temperature": temperature, "seed": 4, "logprobs": 1}

@@ -11,13 +11,11 @@ from foretree.runtime.bundle.constants import MAX_PICKS
 from foretree.runtime.cache.keys import CacheKey
 from foretree.runtime.cache.kv_cache import STATES, Row, SequenceCache
 from foretree.runtime.drafters.neural.base import DraftContext
-from foretree.runtime.drafters.neural.trimming import FREQUENT_SHARE, Trimming
+from foretree.runtime.drafters.neural.trimming import trimming_for
 from foretree.runtime.engines.base import Buffers
 from foretree.runtime.execution.inputs import KernelInputs, PortableInputs
 from foretree.runtime.execution.runner import ModelRunner
 from foretree.runtime.request.sequence import Sequence
-
-LARGE_VOCABULARY = 32768  # tokens, past which only some are scored
 
 
 class Block(NamedTuple):
@@ -47,18 +45,16 @@ class _BlockModel(ModelRunner):
 class BlockRunner:
     def __init__(self, context: DraftContext) -> None:
         engine, spec = context.engine, context.spec
-        self._spec, self._targets, self._trimming = spec, context.target.kv_cache.sequences, None
+        self._spec, self._targets = spec, context.target.kv_cache.sequences
+        self._trimming = trimming_for(context, "draft")
         state_size = self._targets[0].states.shape[1]
 
         def with_weights(count: float) -> DraftContext:
             """For a latency model's first guess."""
             return context._replace(spec=spec.model_copy(update={"parameters": max(1, int(count))}))
 
-        weights = float(spec.parameters)
-        if spec.vocabulary > LARGE_VOCABULARY and not engine.portable and not engine.bundle.manifest.vocabulary_map:
-            self._trimming = Trimming()
-            weights -= (1 - FREQUENT_SHARE) * spec.vocabulary * state_size
-        self.model = model = with_weights(weights).open_runner(_BlockModel)
+        skipped = (1 - self._trimming.share) * spec.vocabulary * state_size if self._trimming else 0
+        self.model = model = with_weights(spec.parameters - skipped).open_runner(_BlockModel)
         if spec.window:
             model.add_causal_mask()
         self.kv_cache = model.kv_cache

@@ -1,20 +1,18 @@
 """Drafts with a small model that sees the target's noise: with its whole head, or a trimmed one (FR-Spec)."""
 
-import weakref
 from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 
-from foretree.kernels.layout import PANEL
 from foretree.runtime.drafters.neural.base import DraftContext, NeuralDrafter, Read, T
 from foretree.runtime.drafters.neural.runner import DraftRunner
+from foretree.runtime.drafters.neural.trimming import Trimming
 from foretree.runtime.execution.runner import ModelRunner
 from foretree.runtime.request.sequence import Sequence
 from foretree.runtime.tree import Node
 
-FREQUENT_SHARE = 0.25  # of the vocabulary. Tokenizers number their tokens roughly by frequency.
-FOREIGN_SHARE = 0.35  # of recent tokens being infrequent, past which the whole head is used
+FREQUENT_SHARE = 0.25  # of the vocabulary
 
 
 def open_draft_model(context: DraftContext) -> DraftRunner:
@@ -61,19 +59,7 @@ class TrimmedDrafter(ModelDrafter):
 
     def __init__(self, runner: DraftRunner) -> None:
         super().__init__(runner)
-        self._marks: weakref.WeakKeyDictionary[Sequence, tuple[int, NDArray[np.bool_], bool]] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._trimming = Trimming(FREQUENT_SHARE)
 
     def _mark(self, wanted: NDArray[np.bool_], nodes: list[Node]) -> None:
-        wanted[:] = False
-        frequent = int(len(wanted) * FREQUENT_SHARE) + 1
-        for sequence in {node.sequence for node in nodes}:
-            tokens = self.runner.tokens_of(sequence)
-            read, blocks, foreign = self._marks.get(sequence) or (0, np.arange(len(wanted)) < frequent, False)
-            if read < len(tokens):
-                blocks[[token // PANEL for token in tokens[read:]]] = True
-                recent = tokens[-48:]
-                foreign = sum([token >= frequent * PANEL for token in recent]) > FOREIGN_SHARE * len(recent)
-                self._marks[sequence] = len(tokens), blocks, foreign
-            wanted |= True if foreign else blocks
+        self._trimming.mark(wanted, {own: self.runner.tokens_of(own) for own in {node.sequence for node in nodes}})

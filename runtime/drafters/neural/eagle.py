@@ -1,4 +1,4 @@
-"""EAGLE-1, 2 and 3. A row of the head is a token with the hidden state before it: the target's, or else its own."""
+"""EAGLE-1, 2 and 3, and MTP. A row is a token with the hidden state before it: the target's, or else its own."""
 
 import collections.abc
 from collections.abc import Mapping
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from foretree.runtime.cache.kv_cache import STATES, Row, SequenceCache
 from foretree.runtime.drafters.neural.base import DraftContext, NeuralDrafter, Read, T
 from foretree.runtime.drafters.neural.runner import DraftRunner
+from foretree.runtime.drafters.neural.trimming import trimming_for
 from foretree.runtime.execution.runner import ModelRunner
 from foretree.runtime.request.sequence import Sequence
 from foretree.runtime.tree import Node
@@ -37,7 +38,7 @@ class EagleDrafter(NeuralDrafter):
 
     def __init__(self, context: DraftContext) -> None:
         super().__init__(context.vocabulary)
-        self._kind = context.spec.kind
+        self._kind, self._trimming = context.spec.kind, trimming_for(context, "draft")
         head = context.open_runner(_HeadRunner)
         head.targets, head.predicted = context.target.kv_cache.sequences, {}
         self._runner = DraftRunner(head, context.noise, context.vocabulary, first=1)
@@ -47,6 +48,9 @@ class EagleDrafter(NeuralDrafter):
         return self._kind
 
     def run(self, nodes: list[Node], read: Read[T]) -> Mapping[Node, T]:
+        if self._trimming:
+            texts = {node.sequence: node.sequence.tokens for node in nodes}
+            self._trimming.mark(self._runner.model.buffers["wanted"].host, texts)
         asked = self._runner.run(nodes)
         return dict(zip(asked, read(self._runner.model.buffers, len(asked)), strict=True))
 

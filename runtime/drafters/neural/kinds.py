@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from foretree.runtime.drafters.neural.assistant import AssistantDrafter
 from foretree.runtime.drafters.neural.base import DraftContext, NeuralDrafter
 from foretree.runtime.drafters.neural.block import DFlashDrafter, DSparkDrafter
 from foretree.runtime.drafters.neural.draft_model import ModelDrafter, open_draft_model
@@ -21,6 +22,8 @@ KINDS: dict[str, Callable[[DraftContext], NeuralDrafter]] = {
     "pard": PardDrafter,
     "eagle": EagleDrafter,
     "eagle3": EagleDrafter,
+    "mtp": EagleDrafter,
+    "assistant": AssistantDrafter,
     "dflash": DFlashDrafter,
     "dspark": DSparkDrafter,
     "medusa": MedusaDrafter,

@@ -7,7 +7,11 @@ import sys
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a hub name, a checkpoint's or an adapter's folder, or a GGUF file")
     parser.add_argument("-o", "--output", required=True, metavar="BUNDLE", help="the folder to write")
-    parser.add_argument("--draft", metavar="MODEL", help="a smaller model, a head, self:exit or self:skip[=N]")
+    parser.add_argument(
+        "--draft",
+        metavar="MODEL",
+        help="a smaller model, a head, self:exit, self:skip[=N] or off (default: the model's own MTP layer, if any)",
+    )
     parser.add_argument("--lora", metavar="ADAPTER", help="a PEFT adapter to merge: a folder or a hub name")
     parser.add_argument("--revision", metavar="REV", help="the model's branch, tag or commit on the hub")
     parser.add_argument(

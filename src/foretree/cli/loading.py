@@ -13,7 +13,7 @@ from foretree.runtime.engines.cpu import instruction_set
 from foretree.runtime.errors import ForetreeError
 from foretree.runtime.model import Model, load
 
-SELF_DRAFT = re.compile(r"self:[\w=]+")
+DRAFT_WORDS = re.compile(r"off|self:[\w=]+")
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +27,9 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--drafter-state", type=Path, metavar="FILE", help="start from what the drafters once learned")
     group.add_argument("--prefix", type=Path, metavar="FILE", help="start with a prompt's cache, from --save-prefix")
-    group.add_argument("--draft", metavar="NAME", help="with a hub name: the hub name of a draft model or a head")
+    group.add_argument(
+        "--draft", metavar="NAME", help="with a hub name: the hub name of a draft model or a head, or off"
+    )
     group.add_argument("--quant", choices=["int4", "int8", "none"], help="with a hub name (default: as for export)")
     group.add_argument("--lora", metavar="NAME", help="with a hub name: the hub name of an adapter to merge")
     group.add_argument("--revision", metavar="REV", help="with a hub name: its branch, tag or commit")
@@ -57,7 +59,7 @@ def _is_hub_name(text: str) -> bool:
 
 def _exported(args: argparse.Namespace) -> Path:
     draft, lora, backend = args.draft, args.lora, "cpu" if args.backend == "auto" else args.backend
-    if draft and not (SELF_DRAFT.fullmatch(draft) or _is_hub_name(draft)):
+    if draft and not (DRAFT_WORDS.fullmatch(draft) or _is_hub_name(draft)):
         raise ForetreeError(f"--draft {draft} is not a hub name: use `foretree export` for a folder")
     if lora is not None and not _is_hub_name(lora):
         raise ForetreeError(f"--lora {lora} is not a hub name: use `foretree export` for a folder")
