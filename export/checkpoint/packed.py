@@ -13,6 +13,7 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, Field
 from torch import Tensor
 
 from foretree.export.checkpoint.folder import MODEL_FILES, Folder, StoredWeights
+from foretree.export.checkpoint.fp8 import Fp8Weights
 from foretree.export.checkpoint.readers import FLOATS, Entry, Weights, is_stored_transposed, parse_settings
 from foretree.runtime.errors import ForetreeError
 
@@ -283,9 +284,11 @@ def open_weights(folder: Folder) -> Weights:
         return StoredWeights(folder, config)
     where += f" of {folder.source}"
     named = stated.get("quant_method") if isinstance(stated, dict) else None
+    if named == "fp8":
+        return Fp8Weights(StoredWeights(folder, config))
     if not isinstance(named, str) or named.lower() not in METHODS:
         raise ForetreeError(
-            f"{where}: quant_method {named!r} is not supported (supported: {', '.join(METHODS)}); "
+            f"{where}: quant_method {named!r} is not supported (supported: {', '.join(METHODS)}, fp8); "
             "export the unquantized checkpoint"
         )
     method = parse_settings(METHODS[named.lower()], stated, where)

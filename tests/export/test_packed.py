@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
 import foretree
 from foretree.export import export
@@ -185,3 +186,29 @@ def test_what_is_unsupported_or_damaged_is_named(tmp_path, run, packed, stated, 
     edit_json(folder / "config.json", quantization_config=stated or packed)
     status, out, err = run("export", folder, "-o", tmp_path / "bundle", "--quiet")
     assert (status, out, err.count("\n"), list(tmp_path.iterdir())) == (1, "", 1, [folder]) and complaint in err
+
+
+def save_fp8(folder, grid, scales_shape):
+    """Returns the reference, which is transformers' own decoding."""
+    save(tiny_model(), folder)
+    tensors = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    levels, scales = (tensors[f"{Q}.weight"] * 900).to(torch.float8_e4m3fn), (1 + torch.rand(grid)) / 900
+    tensors |= {f"{Q}.weight": levels, f"{Q}.weight_scale_inv": scales.view(scales_shape)}
+    safetensors.torch.save_file(tensors | {f"{Q}.activation_scale": torch.ones(())}, folder / "model.safetensors")
+    edit_json(folder / "config.json", quantization_config={"quant_method": "fp8", "activation_scheme": "static"})
+    return lambda: Fp8Dequantize(None).convert({"weight": levels, "weight_scale_inv": scales})["weight"]
+
+
+@pytest.mark.parametrize(("grid", "shape"), [((1, 1), ()), ((4, 2), (4, 2))])
+def test_fp8_reads_as_in_transformers(tmp_path, caplog, grid, shape):
+    expected = save_fp8(tmp_path, grid, shape)()
+    source = SourceModel(Checkpoint(tmp_path), None)
+    assert source.parameters.tensor(f"{Q}.weight").equal(expected)
+    assert source.checkpoint.quantization == "FP8" and not caplog.text
+
+
+def test_fp8_scales_that_do_not_fit_are_refused(tmp_path):
+    save_fp8(tmp_path / "checkpoint", (3, 2), (3, 2))
+    with pytest.raises(foretree.ForetreeError, match=r"q_proj.weight of .* scales of \(3, 2\) do not fit"):
+        export(tmp_path / "checkpoint", tmp_path / "bundle", progress=False)
+    assert not (tmp_path / "bundle").exists()
