@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from foretree.runtime.bundle.bundle import Bundle
 from foretree.runtime.bundle.manifest import TOKENIZER, Manifest
-from foretree.runtime.cache.kv_cache import KvCache
+from foretree.runtime.cache.hybrid import open_cache
 from foretree.runtime.cache.prefixes import Prefixes
 from foretree.runtime.drafters.neural.draft_model import ModelDrafter
 from foretree.runtime.drafters.neural.kinds import open_neural_drafter
@@ -79,7 +79,7 @@ def _wire(engine: Engine, context: int, sequences: int) -> Internals:
     manifest = engine.bundle.manifest
     vocabulary = manifest.target.vocabulary
     noise = Noise(engine, sequences, vocabulary)
-    target = ModelRunner(engine, "target", manifest.target, KvCache(engine, "target", sequences, context), {}, {})
+    target = ModelRunner(engine, "target", manifest.target, open_cache(engine, "target", sequences, context), {}, {})
     planner = Planner(target.latency, noise, manifest.max_picks, vocabulary)
     loop = Loop(target, planner, Verifier(engine, target, noise))
     neural = open_neural_drafter(engine, target, noise)

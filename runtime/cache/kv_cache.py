@@ -7,28 +7,25 @@ Tokens are dropped before their bytes change and listed only after, so an interr
 import itertools
 import math
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from foretree.kernels.layout import BLOCK
-from foretree.runtime.bundle.archives import Arrays, Section, checked
+from foretree.runtime.bundle.archives import Arrays, checked
 from foretree.runtime.bundle.manifest import Graph
 from foretree.runtime.cache.keys import CacheKey
 from foretree.runtime.cache.layouts import BlockLayout, Move, layout_for
-from foretree.runtime.cache.recurrent import UNKNOWN, RecurrentState
-from foretree.runtime.cache.snapshots import NEAR, PERIOD, Snapshot, Snapshots, marks_for
+from foretree.runtime.cache.snapshots import Snapshot
 from foretree.runtime.cache.swap import KeptText, Owner, Segment, SwapSpace
 from foretree.runtime.cache.windows import SlidingWindows
 from foretree.runtime.engines.base import Engine, allocate_for, host_dtype, shape_of
 from foretree.runtime.engines.memory import zeroed_bytes
 
-LEAST_COPY = BLOCK // 2  # tokens: fewer are prefilled sooner than they are copied
 SEGMENT = 8 * BLOCK  # tokens that are copied at a time
 STATES = "states"
-KEPT_SNAPSHOTS = 3  # of a text that is pinned or preempted
 
 
 class Pending(NamedTuple):
@@ -50,7 +47,10 @@ class SequenceCache:
         self._states = states
         self._owner: weakref.ref[Owner] | None = None
         self._last_acquired = 0
-        self._marks: set[int] = set()  # lengths at which recurrent state is to get a snapshot
+
+    @property
+    def key(self) -> CacheKey:
+        return self._key
 
     @property
     def tokens(self) -> Sequence[int]:
@@ -91,6 +91,9 @@ def _state_size(graph: Graph) -> int:
 
 
 class KvCache:
+    least_copy = BLOCK // 2  # tokens: fewer are prefilled sooner than they are copied
+    reruns_pending = False  # whether a pass must hold all the pending slots of its sequences
+
     def __init__(self, engine: Engine, role: str, sequences: int, context: int) -> None:
         graph, max_rows = engine.graphs[role], engine.bundle.manifest.max_rows
         self.context = context
@@ -99,11 +102,7 @@ class KvCache:
         self._commit_buffers = allocate_for(engine, f"{role}_commit", self.sizes)
         self._move = engine.bind(f"{role}_commit", self.sizes, self._commit_buffers)
         self.tensors = {name: self._commit_buffers[name] for name in engine.graphs[f"{role}_commit"].caches}
-        self.recurrent = RecurrentState(engine, role, self.sizes) if f"{role}_fold" in engine.graphs else None
-        self.buffers = self.tensors | (self.recurrent.buffers if self.recurrent else {})  # that a pass shares
-        self.reruns_pending = bool(self.recurrent and engine.portable)  # whether a pass must hold all pending slots
-        self._end_tokens = frozenset(engine.bundle.manifest.text.end_tokens)
-        self._snapshots = Snapshots(sequences, self.recurrent.size if self.recurrent else 1, self._kept_snapshots)
+        self.buffers = self.tensors  # all that a pass shares with it
         self.bytes = sequences * bytes_per_sequence(graph, engine.portable, context, max_rows)  # without swap space
         self._state_size = _state_size(graph)
         shape = sequences, context + max_rows, self._state_size
@@ -131,7 +130,6 @@ class KvCache:
         for own in self.sequences:
             if own is cache or own.owner is owner:
                 own._owner = None
-        cache._marks = set()
         self.reuse(cache, key)
         cache._owner, cache._last_acquired = weakref.ref(owner) if owner else None, next(self._clock)
         self._swap.release(owner)
@@ -140,19 +138,6 @@ class KvCache:
 
     def reuse(self, cache: SequenceCache, key: CacheKey) -> None:
         """Makes this cache hold the longest prefix of `key` that any sequence holds, or that was swapped out."""
-        if not self.recurrent:
-            self._reuse_keys(cache, key, LEAST_COPY)
-            return
-        reach = self._reach(key)
-        for other in self.sequences:
-            if other is not cache and cache.length < other.length == other._key.shared_length(key):
-                self._take_snapshot(other, other._key)
-        length = self._with_state(cache, key, reach, cache._key.shared_length(key))
-        cache._marks |= marks_for(key.tokens, self._end_tokens) | ({reach} if reach >= length + NEAR else set())
-        self._reuse_keys(cache, CacheKey(key.tokens[:length], key.digest), 1)
-        self.repair(cache)
-
-    def _reuse_keys(self, cache: SequenceCache, key: CacheKey, least_copy: int) -> None:
         self._truncate(cache, cache._key.shared_length(key))
         cache._key = cache._key._replace(digest=key.digest)
         donor = max(self.sequences, key=lambda other: self._resumable(other, other._key.shared_length(key)))
@@ -160,11 +145,11 @@ class KvCache:
         kept = max(self._swap, key=lambda text: self._swapped_in(text, key), default=None)
         shared = self._swapped_in(kept, key) if kept else 0
         segments = []
-        if kept and shared >= min(resident + least_copy, len(kept.key.tokens) - 1):
+        if kept and shared >= min(resident + self.least_copy, len(kept.key.tokens) - 1):
             self._swap.touch(kept)
             segments = [segment for segment in kept.segments if resident < min(segment.end, shared) > segment.start]
         length = cache.length
-        if resident >= cache.length + (1 if segments else least_copy):
+        if resident >= cache.length + (1 if segments else self.least_copy):
             for segment in self._segments(donor, cache.length, resident):
                 self._write(cache, segment)
             length = resident
@@ -185,31 +170,15 @@ class KvCache:
         return cache.length
 
     def repair(self, cache: SequenceCache) -> None:
-        """If its recurrent state is not that of its tokens, it goes back to the last snapshot."""
-        if not self.recurrent or self.recurrent.lengths[cache.index] == cache.length:
-            return
-        while (length := self._with_state(cache, cache._key, cache.length, cache.length)) < cache.length:
-            self._truncate(cache, length)
-        if self.recurrent.lengths[cache.index] != length:
-            snapshot = self._snapshots.within(cache._key, length)[-1] if length else None
-            self.recurrent.write(cache.index, length, snapshot.arrays if snapshot else None)
-            if snapshot:
-                self._snapshots.touch(snapshot)
+        """Drops what an interrupt or a failed pass has left in doubt. Keys and values never are."""
 
-    def _truncate(self, cache: SequenceCache, length: int) -> None:
-        length = self._resumable(cache, min(length, cache.length))
-        if self.recurrent and self.recurrent.lengths[cache.index] > length:
-            self.recurrent.lengths[cache.index] = UNKNOWN
-        for text in self._swap if length < cache.length else ():
-            others = (
-                self.whole(other, other._key.shared_length(text.key)) for other in self.sequences if other is not cache
-            )
-            left = max([min(length, cache._key.shared_length(text.key)), *others])
-            if left < text.resident:
-                text.segments = [*self._segments(cache, left, text.resident), *text.segments]
-        del cache._key.tokens[length:]
-        if self._windows:
-            self._windows.rewind(cache.index, length)
+    def run(self, graph: Callable[[], object], rows: Sequence[Row]) -> None:
+        """A pass over these rows, whose inputs are written."""
+        graph()
+
+    def can_commit(self, cache: SequenceCache, slots: Sequence[int]) -> bool:
+        """Of slots that were run, though perhaps not in the last pass."""
+        return True
 
     def whole(self, cache: SequenceCache, length: int) -> int:
         """How many of these leading tokens are still held by every layer. Only a request's windows slide."""
@@ -257,10 +226,7 @@ class KvCache:
         for cache, slots in paths.items():
             for move in moves[cache.index] if self._state_size else ():
                 cache._states[move.destination] = cache._states[move.source]
-            tokens = [cache.pending.tokens[slot] for slot in slots]
-            if self.recurrent:
-                self._accept(self.recurrent, cache, slots, tokens)
-            cache._key.tokens.extend(tokens)
+            self._accept(cache, slots)
             self.begin(cache)
             if self._windows and cache.owner and self._windows.is_due(cache.index, cache.length):
                 kept = max((cache._key.shared_length(text.key) for text in self._swap), default=0)
@@ -277,38 +243,17 @@ class KvCache:
 
     def save(self, cache: SequenceCache) -> Iterator[tuple[str, NDArray[Any]]]:
         """Copies of its committed state, a tensor at a time."""
-        yield from self._read(cache, 0, cache.length)
-        if self.recurrent:
-            snapshots = self._last_snapshots(cache)
-            yield "snapshots", np.array([snapshot.length for snapshot in snapshots], np.int32)
-            for snapshot in snapshots:
-                yield from ((f"{snapshot.length}/{name}", array) for name, array in snapshot.arrays.items())
+        return self._read(cache, 0, cache.length)
 
     def load(self, cache: SequenceCache, key: CacheKey, arrays: Arrays) -> None:
         """What `save` gave for `key`. Raises ValueError or KeyError if the arrays do not fit."""
         self.rewind(cache, 0)
         self._write(cache, Segment(0, len(key.tokens), arrays))
-        snapshots = (
-            [
-                Snapshot(
-                    CacheKey(key.tokens[:length], key.digest), self.recurrent.checked(Section(arrays, str(length)))
-                )
-                for length in checked(arrays["snapshots"], np.int32, None, below=len(key.tokens) + 1).tolist()
-            ]
-            if self.recurrent
-            else []
-        )
         cache._key = CacheKey(list(key.tokens), key.digest)
-        for snapshot in snapshots:
-            self._snapshots.add(snapshot, self._is_of_use)
-        self.repair(cache)
 
     def clear(self) -> None:
         """Forgets every token, pinned or not. Sequences must acquire a cache again."""
         self._swap.clear()
-        self._snapshots.clear()
-        if self.recurrent:
-            self.recurrent.lengths = [UNKNOWN] * len(self.sequences)
         for cache in self.sequences:
             cache._owner, cache._key = None, CacheKey([])
 
@@ -319,49 +264,27 @@ class KvCache:
             for tensor in self.buffers.values():
                 tensor.zero()
 
+    def _truncate(self, cache: SequenceCache, length: int) -> None:
+        length = self._resumable(cache, min(length, cache.length))
+        for text in self._swap if length < cache.length else ():
+            others = (
+                self.whole(other, other._key.shared_length(text.key)) for other in self.sequences if other is not cache
+            )
+            left = max([min(length, cache._key.shared_length(text.key)), *others])
+            if left < text.resident:
+                text.segments = [*self._segments(cache, left, text.resident), *text.segments]
+        del cache._key.tokens[length:]
+        if self._windows:
+            self._windows.rewind(cache.index, length)
+
+    def _accept(self, cache: SequenceCache, slots: Sequence[int]) -> None:
+        cache._key.tokens.extend([cache.pending.tokens[slot] for slot in slots])
+
     def _keep(self, cache: SequenceCache, owner: Owner | None) -> None:
-        self._swap.keep(CacheKey(list(cache.tokens), cache._key.digest), owner, self._last_snapshots(cache))
+        self._swap.keep(CacheKey(list(cache.tokens), cache._key.digest), owner, self._snapshots_to_keep(cache))
 
-    def _accept(self, recurrent: RecurrentState, cache: SequenceCache, slots: Sequence[int], tokens: list[int]) -> None:
-        """Stops at each mark for a snapshot."""
-        done, length = 0, cache.length
-        if recurrent.lengths[cache.index] != length:
-            recurrent.lengths[cache.index] = UNKNOWN
-        for count in range(1, len(slots) + 1):
-            if length + count in cache._marks or (length + count) % PERIOD == 0:
-                recurrent.accept(cache.index, slots[done:count])
-                self._take_snapshot(cache, CacheKey([*cache.tokens, *tokens[:count]], cache._key.digest))
-                done = count
-        recurrent.accept(cache.index, slots[done:])
-
-    def _take_snapshot(self, cache: SequenceCache, key: CacheKey) -> None:
-        """If its state is that of `key`, and there is none yet."""
-        if self.recurrent and self.recurrent.lengths[cache.index] == (length := len(key.tokens)) > 0:
-            if (known := self._snapshots.within(key, length)) and known[-1].length == length:
-                self._snapshots.touch(known[-1])
-            else:
-                snapshot = Snapshot(CacheKey(list(key.tokens), key.digest), self.recurrent.read(cache.index))
-                self._snapshots.add(snapshot, lambda own: own.begins(key) or self._is_of_use(own))
-
-    def _last_snapshots(self, cache: SequenceCache) -> list[Snapshot]:
-        self._take_snapshot(cache, cache._key)
-        return self._snapshots.within(cache._key, cache.length)[-KEPT_SNAPSHOTS:]
-
-    def _kept_snapshots(self) -> list[Snapshot]:
-        return [snapshot for text in self._swap for snapshot in text.snapshots]
-
-    def _is_of_use(self, snapshot: Snapshot) -> bool:
-        return self._reach(snapshot.key) == snapshot.length
-
-    def _reach(self, key: CacheKey) -> int:
-        """How many of its leading tokens have keys and values anywhere."""
-        known = [cache._key for cache in self.sequences] + [text.key for text in self._swap]
-        return max(own.shared_length(key) for own in known)
-
-    def _with_state(self, cache: SequenceCache, key: CacheKey, most: int, shared: int) -> int:
-        """The most tokens of `key` that a recurrent state is known for. The cache's own counts up to `shared`."""
-        own = self.recurrent.lengths[cache.index] if self.recurrent else 0
-        return max([0, own if own <= shared else 0, *(found.length for found in self._snapshots.within(key, most))])
+    def _snapshots_to_keep(self, cache: SequenceCache) -> Sequence[Snapshot]:
+        return ()
 
     def _resumable(self, cache: SequenceCache, length: int) -> int:
         return self._windows.resumable(cache.index, length) if self._windows else length

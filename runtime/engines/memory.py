@@ -67,7 +67,8 @@ def load_weights(
             message = "%s needs %.0f MB and %.0f MB are free, so it is mapped: passes may wait for the disk"
             logger.warning(message, path, needed / 1e6, free / 1e6)
             tables = spans
-        loaded, mapped = {}, _map(file) if tables else None
+        loaded: dict[range, NDArray[np.uint8]] = {}
+        mapped = _map(file) if tables else None
         for is_table, group in itertools.groupby(sorted(spans, key=lambda span: span.start), tables.__contains__):
             run = list(group)
             start, stop = run[0].start, max(span.stop for span in run)

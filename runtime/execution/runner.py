@@ -56,12 +56,7 @@ class ModelRunner:
         if "live_picks" in buffers:
             buffers["live_picks"].host[0] = len(picks)
         self._inputs.write(buffers, rows, self._buckets[fitting])
-        if recurrent := self.kv_cache.recurrent:
-            if any(recurrent.lengths[cache.index] != cache.length for cache, _, _ in rows):
-                raise EngineError("a sequence's recurrent state was lost")
-            recurrent.run(self._passes[fitting], ((cache.index, slot) for cache, slot, _ in rows))
-        else:
-            self._passes[fitting]()
+        self.kv_cache.run(self._passes[fitting], rows)
         if rows:
             if self._rows_with_states:
                 own = [rows[at] for at in picks] if self._rows_with_states == "picked" else rows

@@ -7,7 +7,7 @@ import pytest
 
 import foretree
 from foretree.export import export
-from foretree.runtime.cache import kv_cache, snapshots
+from foretree.runtime.cache import hybrid, snapshots
 from foretree.runtime.cache.keys import CacheKey
 from foretree.runtime.model import internals_of
 from support import (
@@ -122,7 +122,7 @@ def test_a_batch_shares_its_start_and_streams_are_preempted(bundle, backend, col
 @pytest.mark.parametrize("bundle", quick(["qwen3_5_text", "lfm3"], "qwen3_5_text"), indirect=True)
 @pytest.mark.parametrize("sequences", [1, 2])
 def test_any_order_of_prompts_pins_and_paused_streams(bundle, cold, monkeypatch, sequences):
-    monkeypatch.setattr(kv_cache, "PERIOD", 37)
+    monkeypatch.setattr(hybrid, "PERIOD", 37)
     monkeypatch.setattr(snapshots, "MOST", 3)
     monkeypatch.setattr("foretree.runtime.cache.windows.KEPT_START", 32)
     monkeypatch.setattr("foretree.runtime.cache.windows.KEPT_STRETCH", 32)

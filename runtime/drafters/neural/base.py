@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foretree.runtime.bundle.manifest import DraftSpec
+from foretree.runtime.cache.hybrid import open_cache
 from foretree.runtime.cache.kv_cache import KvCache
 from foretree.runtime.drafters.base import Drafter, Guesses
 from foretree.runtime.drafters.neural.vocabulary import VocabularyMap
@@ -34,7 +35,7 @@ class DraftContext(NamedTuple):
         """For the graph "draft", by default with a KV cache of its own."""
         if kv_cache is None:
             like = self.target.kv_cache
-            kv_cache = KvCache(self.engine, "draft", len(like.sequences), min(like.context, self.spec.context))
+            kv_cache = open_cache(self.engine, "draft", len(like.sequences), min(like.context, self.spec.context))
         given = {"noise": self.noise.table}
         return kind(self.engine, "draft", self.spec, kv_cache, self.noise.sizes, given, self.target.latency)
 

@@ -73,10 +73,8 @@ class DraftRunner:
         state = self._state(root.sequence)
         if root in state.slots:
             path = [slot for node, _ in root.follow(emitted) for slot in state.slots.get(node, [])]
-            recurrent = self._kv_cache.recurrent  # without its stash, the next round reads these tokens again
-            self._kv_cache.commit(
-                {state.cache: path if not recurrent or recurrent.has_stash(state.cache.index, path) else []}
-            )
+            # If it cannot, the next round reads these tokens again.
+            self._kv_cache.commit({state.cache: path if self._kv_cache.can_commit(state.cache, path) else []})
         state.slots.clear()
 
     def step_seconds(self, nodes: list[Node]) -> float:
