@@ -68,8 +68,9 @@ def tiny_bundles(work: Path) -> Iterator[Path]:
     for kind in "eagle3", "eagle", "medusa", "mlp", "dspark-speculators":
         head = heads.save_head(kind, work / kind)
         yield export(target, work / f"{kind}-int4-fp16", draft=head, backend="cuda", progress=False)
-    target, assistant = shipped.save_both("assistant", work / "gemma4")
-    yield export(target, work / "assistant-int4-fp16", draft=assistant, backend="cuda", progress=False)
+    for kind in "mtp", "assistant":
+        target, draft = shipped.save_both(kind, work / kind)
+        yield export(target, work / f"{kind}-int4-fp16", draft=draft, backend="cuda", progress=False)
 
 
 def copies_from_the_host(graph: onnx.GraphProto) -> bool:

@@ -60,8 +60,11 @@ def test_each_kind_of_head(headed, monkeypatch, kind, quant, graphs):
     assert build_plans(headed(kind, quant), monkeypatch).keys() == {"target", *graphs}
 
 
-def test_an_assistant_reads_the_target_s_caches(shipping, monkeypatch):
-    assert build_plans(shipping("assistant", "int8"), monkeypatch).keys() == {"target", "draft_layers", "draft_logits"}
+@pytest.mark.parametrize(
+    ("kind", "quant", "graphs"), [("mtp", "none", {"draft"}), ("assistant", "int8", {"draft_layers", "draft_logits"})]
+)
+def test_each_drafter_that_ships_with_a_model(shipping, monkeypatch, kind, quant, graphs):
+    assert build_plans(shipping(kind, quant), monkeypatch).keys() == {"target", *graphs}
 
 
 @pytest.fixture(scope="module")

@@ -7,6 +7,7 @@ import torch
 import blocks
 import foretree
 import heads
+from foretree.export import export
 from foretree.export.checkpoint.drafts import open_draft
 from foretree.export.checkpoint.files import Checkpoint
 from foretree.export.checkpoint.source import SourceModel
@@ -15,7 +16,7 @@ from foretree.kernels.layout import PANEL
 from foretree.runtime.drafters.neural.block import BlockDrafter
 from foretree.runtime.model import internals_of
 from foretree.runtime.tree import Node
-from support import VOCABULARY, fix_latency, quick, random_tokens, together
+from support import VOCABULARY, fix_latency, quick, random_tokens, save, together
 
 KINDS = quick(blocks.EXPORTED, "dspark-speculators")
 
@@ -45,6 +46,15 @@ def test_a_batch_shares_a_pass_of_the_length_that_the_policy_chose(headed, monke
         together(model, *[(random_tokens(length, seed=length), options) for length in (3, 30, 20)])
     assert 3 in sizes
     assert error_of(spy.seen, kind, rows=3 + blocks.MEANINGS[kind][1]) < 1e-3
+
+
+@pytest.mark.slow
+def test_a_block_drafter_reads_the_states_of_a_hybrid(tmp_path):
+    kind, layers = "dspark-liquid", ["conv", "conv", "full_attention", "conv"] * 2
+    target = heads.deep_model(family="lfm2", layer_types=layers, block_multiple_of=20)
+    checkpoint, head = save(target, tmp_path / "target"), blocks.save_head(kind, tmp_path / "head")
+    bundle = export(checkpoint, tmp_path / "bundle", draft=head, quant="none", progress=False)
+    assert heads.error_over_rounds(bundle, blocks.reference_for(kind, target)) < 1e-3
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -12,7 +12,7 @@ import heads
 from foretree.export import export
 from foretree.runtime.model import internals_of
 from foretree.runtime.tree import Node
-from support import CONTEXT, outcome, quick, random_tokens, save
+from support import CONTEXT, FAMILIES, outcome, quick, random_tokens, save, tiny_model
 
 HEADS = ["eagle3", "eagle", "medusa", "mlp", "pard"]
 BLOCKS = ["dflash-windows", "dspark-speculators"]
@@ -139,6 +139,19 @@ def test_the_search_finds_the_idle_sublayers(idle_checkpoint, tmp_path):
     stored = np.load(export(idle_checkpoint, tmp_path, draft="self:skip", progress=False) / "skips.npz")
     assert stored["kept"][0, :4].all()
     assert stored["agreement"].tolist() == [1.0]
+
+
+@pytest.mark.slow
+def test_a_model_with_experts_drafts_for_itself(tmp_path):
+    target = tiny_model(family="olmoe", num_hidden_layers=4, **FAMILIES["olmoe"])
+    for layer in target.model.layers[2:]:
+        layer.self_attn.o_proj.weight.zero_()
+        layer.mlp.experts.down_proj.zero_()
+    bundle = export(save(target, tmp_path / "target"), tmp_path / "bundle", draft="self:skip", progress=False)
+    with foretree.load(bundle) as model:
+        result = model.generate([5], drafter="skip", tree=(1, 1, 1), **OPTIONS)
+        assert result.tokens == model.generate([5], drafter="off", **OPTIONS).tokens
+    assert result.stats.accepted == result.stats.drafted > 10
 
 
 @pytest.mark.slow
