@@ -91,6 +91,10 @@ def assert_reads_as(checkpoint, merged):
     torch.testing.assert_close(output, merged.get_output_embeddings().weight, rtol=1e-5, atol=1e-6)
 
 
+def assert_same_tensors(*checkpoints):
+    torch.testing.assert_close(*({name: own.tensor(name) for name in own.entries} for own in checkpoints))
+
+
 def edit_tensors(folder, edit, name="adapter_model.safetensors"):
     tensors = safetensors.torch.load((folder / name).read_bytes())
     safetensors.torch.save_file({key: own for key, own in edit(tensors).items() if own is not None}, folder / name)
@@ -120,9 +124,48 @@ def test_the_merge_is_pefts(tmp_path, caplog, case):
 @pytest.mark.parametrize("family", ["gemma4_text", "granitemoehybrid", "lfm2_moe", "lfm3", "olmoe", "qwen3_5_text"])
 def test_hybrids_and_mixtures(tmp_path, family):
     base = save(model := tiny_model(family=family, **FAMILIES[family]), tmp_path / "base")
-    merged = train(model, tmp_path / "adapter", {} if family == "olmoe" else {"target_modules": "all-linear"})
-    ours, theirs = Checkpoint(base, lora=tmp_path / "adapter"), Checkpoint(save(merged, tmp_path / "merged"))
-    torch.testing.assert_close(*({name: own.tensor(name) for name in own.entries} for own in (ours, theirs)))
+    merged = train(model, tmp_path / "adapter", {"target_modules": "all-linear"})
+    assert_same_tensors(Checkpoint(base, lora=tmp_path / "adapter"), Checkpoint(save(merged, tmp_path / "merged")))
+
+
+BOTH = ["experts.down_proj", "experts.gate_up_proj"]
+
+
+@pytest.mark.parametrize("original", [True, False], ids=["as published", "as in memory"])
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("qwen3_moe", {"target_modules": "all-linear", "use_rslora": True}),
+        ("qwen3_moe", {"target_parameters": ["model.layers.1.mlp.experts.gate_up_proj"]}),
+        ("olmoe", {"target_parameters": ["experts.down_proj", "layers.0.mlp.experts.gate_up_proj"]}),
+        ("lfm2_moe", {"target_parameters": [*BOTH, "gate.weight"], "alpha_pattern": {"gate.weight": 1}}),
+        ("granitemoe", {"target_parameters": [*BOTH, "router.weight"], "rank_pattern": {"experts.down_proj": 3}}),
+        ("llama", {"target_parameters": ["k_proj.weight"], "rank_pattern": {"k_proj.weight": 5}}),
+    ],
+)
+def test_targeted_parameters(tmp_path, family, settings, original):
+    model = tiny_model(family=family, **FAMILIES.get(family, {}))
+    base, merged = save(model, tmp_path / "base", save_original_format=original), train(model, tmp_path / "a", settings)
+    expected = Checkpoint(save(merged, tmp_path / "merged", save_original_format=original))
+    assert_same_tensors(Checkpoint(base, lora=tmp_path / "a"), expected)
+
+
+@pytest.mark.parametrize(
+    ("changes", "complaint"),
+    [
+        ({"peft_version": "0.18.1"}, "from peft_version 0.19"),
+        ({"peft_version": None}, "from peft_version 0.19"),
+        ({"target_parameters": BOTH[:1]}, "experts.base_layer.lora_A.weight of the adapter"),
+        ({"target_parameters": None}, "belongs to no tensor"),
+        ({"rank_pattern": {"down_proj": 2}}, "imply (38, 24)"),
+    ],
+    ids=str,
+)
+def test_a_lora_on_experts_that_could_be_misread(tmp_path, refusal, changes, complaint):
+    base = save(model := tiny_model(family="olmoe", **FAMILIES["olmoe"]), tmp_path / "base")
+    train(model, tmp_path / "adapter", {"target_parameters": BOTH})
+    edit_json(tmp_path / "adapter" / "adapter_config.json", **changes)
+    assert complaint in refusal(base, "--lora", tmp_path / "adapter")
 
 
 def test_a_pickled_adapter_on_a_bf16_base(tmp_path):
@@ -225,7 +268,6 @@ def refusal(run, tmp_path):
         ({"init_lora_weights": "pissa_niter_4"}, "init_lora_weights = 'pissa_niter_4'"),
         ({"layer_replication": [[0, 2], [1, 2]]}, "layer_replication is not"),
         ({"alora_invocation_tokens": [4]}, "alora_invocation_tokens is not"),
-        ({"target_parameters": ["experts.down_proj"]}, "target_parameters is not"),
         ({"r": 0}, "r = 0"),
         ({"r": 8}, "has shape (4, 64), but its settings"),
         ({"use_dora": True}, "lacks the magnitude of model.layers.0"),

@@ -3,7 +3,7 @@
 import logging
 import re
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, FiniteFloat, PositiveInt, Strict
 
@@ -15,15 +15,17 @@ ADAPTER = "adapter_config.json"
 FILES = ["adapter_model.safetensors", "adapter_model.bin"]
 # Variants that are no sum of the base's matrices and two factors, or that have not been compared with PEFT.
 VARIANTS = ["alora_invocation_tokens", "arrow_config", "enable_lora", "kasa_config", "layer_replication"]
-VARIANTS += ["megatron_config", "monteclora_config", "target_parameters", "use_bdlora", "use_qalora", "velora_config"]
+VARIANTS += ["megatron_config", "monteclora_config", "use_bdlora", "use_qalora", "velora_config"]
 # These steer the training, or show in the tensors. PEFT itself sets fan_in_fan_out by each layer's type.
 HARMLESS = {"auto_mapping", "bias", "eva_config", "exclude_modules", "fan_in_fan_out", "inference_mode"}
 HARMLESS |= {"layers_pattern", "layers_to_transform", "lora_bias", "lora_dropout", "megatron_core", "merge_weights"}
-HARMLESS |= {"peft_version", "qalora_group_size", "runtime_config", "target_modules"}
+HARMLESS |= {"qalora_group_size", "runtime_config", "target_modules"}
 HARMLESS |= {"astra_config", "corda_config", "loftq_config", "lora_ga_config"}
 # The others, such as PiSSA, also change the base model's weights before the training.
 PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "nora")
 NOT_TEXT = re.compile(r"(^|\.)(vision_tower|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio)\.")
+# The parameters of a layer's experts, in the order in which PEFT wraps them. Before 0.19 it swapped their axes.
+STACKS, STACKS_SINCE = ("gate_up_proj", "down_proj"), [0, 19]
 
 Role = Literal["A", "B", "magnitude", "added bias", "rows", "start", "copy"]
 # By the end of a tensor's name: the parameter that it changes, and how. The first that fits counts.
@@ -49,6 +51,7 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     peft_type: Literal["LORA"]
+    peft_version: str = ""
     task_type: Literal["CAUSAL_LM"] = "CAUSAL_LM"
     base_model_name_or_path: str = ""
     revision: str | None = None  # of the base
@@ -59,9 +62,19 @@ class Settings(BaseModel):
     use_rslora: Annotated[bool, Strict()] = False
     use_dora: Annotated[bool, Strict()] = False
     init_lora_weights: bool | str = True
+    target_parameters: list[str] = []
     modules_to_save: list[str] = []
     trainable_token_indices: list[int] | dict[str, list[int]] = []
     ensure_weight_tying: bool = False
+
+
+class Slice(NamedTuple):
+    """Of a stack: one of the equal parts of one expert's rows."""
+
+    expert: int
+    experts: int
+    part: int
+    parts: int
 
 
 @dataclass
@@ -71,9 +84,14 @@ class Change:
     "start" stands in for the base's tensor, wherever that is shared. "copy" is the module's own, from modules_to_save.
     """
 
-    module: str
+    module: str  # or the parameter, where target_parameters names that
     name: str  # of the parameter, in the model that was trained
     tensors: dict[Role, str] = field(default_factory=dict)
+    slice: Slice | None = None
+
+    @property
+    def is_stack(self) -> bool:
+        return self.name.rpartition(".")[2] in STACKS
 
     @property
     def is_embedding(self) -> bool:
@@ -131,7 +149,9 @@ class Adapter:
                     f"{stored} of {self.source} is {entry.dtype}; only fp32, fp16 and bf16 are supported"
                 )
             module, parameter, role = self._role_of(stored.removeprefix("base_model.model."))
-            change = changes.setdefault(name := f"{module}.{parameter}", Change(module, name))
+            targeted = self._targeted(module) if role in ("A", "B") else None
+            name = targeted or f"{module}.{parameter}"
+            change = changes.setdefault(name, Change(targeted or module, name))
             other = change.tensors.setdefault(role, stored)
             if other != stored and not self.weights.tensor(other).equal(self.weights.tensor(stored)):
                 raise ForetreeError(f"{other} and {stored} of {self.source} differ, but stand for one tensor")
@@ -143,6 +163,21 @@ class Adapter:
                 *(len(left_out), self.source, left_out[0]),
             )
         return list(changes.values())
+
+    def _targeted(self, wrapper: str) -> str | None:
+        """The parameter of target_parameters that a LoRA is for. PEFT wraps its module once for each, unnamed."""
+        module, depth = re.subn(r"\.base_layer\b", "", wrapper)
+        endings = tuple(f".{target}" for target in self.settings.target_parameters)
+        holds_stacks = module.endswith(".experts")
+        names = [f"{module}.{own}" for own in (STACKS if holds_stacks else ["weight"])]
+        if depth >= len(targeted := [name for name in names if f".{name}".endswith(endings)]):
+            return None
+        if holds_stacks and list(map(int, re.findall(r"\d+", self.settings.peft_version))) < STACKS_SINCE:
+            raise ForetreeError(
+                f"{self._where}: target_parameters on experts is supported from peft_version 0.19: "
+                "merge the adapter with the PEFT that trained it"
+            )
+        return targeted[-1 - depth]
 
     def _role_of(self, name: str) -> tuple[str, str, Role]:
         for ending, (parameter, role) in ROLES.items():

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from foretree.export.checkpoint.lora.adapter import Adapter, Change, Role
+from foretree.export.checkpoint.lora.experts import as_stored, factors_of, stacked_shape
 from foretree.export.checkpoint.readers import FLOATS, Entry, Weights, is_stored_transposed
 from foretree.runtime.errors import ForetreeError
 
@@ -37,6 +38,7 @@ class MergedWeights:
         if len(self._changes) < len(adapter.changes):
             twice = next(change for change in adapter.changes if self._changes[_plain(change.name)] is not change)
             raise ForetreeError(f"the adapter {self.source} changes {twice.name} under two names")
+        self._read = functools.lru_cache(4)(self._read_finite)  # a layer's experts share two pairs of factors
         self.config = copy.deepcopy(base.config)
         self._vocabulary = self._saved_vocabulary()
         if self._vocabulary:
@@ -69,7 +71,7 @@ class MergedWeights:
         table = next((key for key in EMBEDDINGS if key in names), None) or next(
             (key for key in EMBEDDINGS if key in self._changes), EMBEDDINGS[0]
         )
-        changes = dict(self._changes)
+        changes = {key: own for pair in self._changes.items() for key, own in as_stored(*pair, names).items()}
         if changes.keys() & {table, OUTPUT} and (shared := self._tied(names.get(table), names.get(OUTPUT))):
             pair = self._tied_recipes(shared, changes.pop(table, None), changes.pop(OUTPUT, None))
             if table not in names:
@@ -152,7 +154,10 @@ class MergedWeights:
     def _shapes_for(self, change: Change, shape: tuple[int, ...]) -> dict[Role, tuple[int, ...]]:
         if "added bias" in change.tensors:
             return {"added bias": shape}
-        if len(shape) != 2:
+        if change.is_stack and len(stack := stacked_shape(shape, change)) == 3:
+            ranks = stack[0] * self._adapter.rank(change.module)
+            return {"A": (ranks, stack[2]), "B": (stack[1], ranks)}
+        if len(shape) != 2 or change.is_stack:
             raise ForetreeError(f"the adapter {self.source} changes {change.name}, which is not a matrix")
         if "rows" in change.tensors:
             rows = self._adapter.trained_rows(change.module)
@@ -171,12 +176,15 @@ class MergedWeights:
     def _inputs_first(self, change: Change) -> bool:
         return change.is_embedding or is_stored_transposed(self.config, change.name)
 
+    def _read_finite(self, stored: str) -> Tensor:
+        own = self._adapter.weights.tensor(stored).float()
+        if not own.isfinite().all():
+            raise ForetreeError(f"{stored} of {self.source} holds NaN or infinity")
+        return own
+
     def _apply(self, change: Change, tensor: Tensor) -> Tensor:
         def read(role: Role) -> Tensor:
-            own = self._adapter.weights.tensor(change.tensors[role]).float()
-            if not own.isfinite().all():
-                raise ForetreeError(f"{change.tensors[role]} of {self.source} holds NaN or infinity")
-            return own
+            return self._read(change.tensors[role])
 
         scaling = self._adapter.scaling(change.module)
         if "added bias" in change.tensors:
@@ -184,6 +192,9 @@ class MergedWeights:
         if "rows" in change.tensors:
             rows = torch.tensor(self._adapter.trained_rows(change.module), dtype=torch.long)
             return tensor.index_copy(0, rows, read("rows"))
+        if change.is_stack:
+            b, a = factors_of(read("B"), read("A"), self._adapter.rank(change.module), change.slice)
+            return (b @ a).mul_(scaling).add_(tensor)
         flipped = self._inputs_first(change)
         merged = (read("B") @ read("A")).mul_(scaling).add_(tensor.T if flipped else tensor)
         if "magnitude" in change.tensors:  # DoRA sets the length of each output's weights
