@@ -14,7 +14,7 @@ GRANITE = {
     "router.weight": "router.layer.weight",
 }
 # An expert's own matrices that make up its rows of a stack, as most families name them and as LFM2 does.
-PARTS = {"gate_up_proj": [("gate_proj", "up_proj"), ("w1", "w3")], "down_proj": [("down_proj",), ("w2",)]}
+PARTS = {"gate_up_proj": [["gate_proj", "up_proj"], ["w1", "w3"]], "down_proj": [["down_proj"], ["w2"]]}
 
 
 def as_stored(name: str, change: Change, stored: Container[str]) -> dict[str, Change]:
