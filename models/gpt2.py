@@ -68,6 +68,10 @@ class Gpt2(CausalModel):
     def parts(self) -> Parts:
         return Parts(self.wte, cast(Sequence[Layer], self.h), self.ln_f, self.lm_head or self.wte)
 
+    @property
+    def tables(self) -> list[Projection]:
+        return [*super().tables, self.wpe]
+
     def embed(self, rows: Rows) -> Tensor:
         places = embed(self.wpe, rows.positions, rows.live, exact=True)
         return add_norm(places, embed(self.wte, rows.tokens, rows.live), rows.live)

@@ -307,13 +307,10 @@ class _Lowering:
         return ops.Transpose(ops.Gather(ops.Reshape(x, [-1, heads, size]), self._order), perm=[0, 2, 1, 3])
 
     def _rotated(self, ops: Builder, x: str, rope: str, size: int) -> str:
-        if rope:
-            table = self._trace.buffers[rope]
-        elif any(own.ndim == 3 for own in self._trace.buffers.values()):
-            return x
-        else:  # TensorRT fails to build one row's attention in a graph with no rotation at all. This one turns by 0.
+        if not rope:  # TensorRT can fail to build one row's attention with no rotation. This one turns by 0.
             still = [self._weights.floats(f"still.{at}", torch.full([MAX_ROWS, 1], float(at))) for at in (1, 0)]
             return ops.RotaryEmbedding(x, *still, self._no_positions, rotary_embedding_dim=2)
+        table = self._trace.buffers[rope]
         table = functional.pad(table, (0, 0, 0, 0, 0, max(0, MAX_ROWS - len(table))))  # no shorter than any pass
         angles = [self._weights.floats(f"{rope}.{name}", table[:, at]) for at, name in enumerate(("cos", "sin"))]
         partial = {"rotary_embedding_dim": 2 * table.shape[2]} if 2 * table.shape[2] < size else {}

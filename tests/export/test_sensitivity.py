@@ -11,6 +11,7 @@ from foretree.export.checkpoint.source import SourceModel
 from foretree.export.quantize.efforts import EFFORTS
 from foretree.export.quantize.rounding import balance
 from foretree.export.quantize.sensitivity import most_costly, rounding_costs
+from foretree.models.base import Projection
 from foretree.runtime.bundle.manifest import read_manifest
 from support import FAMILIES, PROMPT, logits_of, quick, random_tokens, save, tiny_model
 
@@ -43,8 +44,9 @@ def test_costs_predict_the_divergence_that_transformers_shows_under_noise_that_i
 @pytest.mark.parametrize("family", quick(FAMILIES, "llama"))
 def test_every_matrix_of_every_family_gets_a_cost(tmp_path, family):
     source = SourceModel(Checkpoint(save(tiny_model(family=family, **FAMILIES[family]), tmp_path), False), None)
-    costs, sizes = rounding_costs(source, [random_tokens(12), random_tokens(7, 1), random_tokens(9, 2)])
-    assert len(sizes) == 4 * source.sizes.layers + 1
+    costs, sizes = rounding_costs(source, [random_tokens(90), random_tokens(7, 1), random_tokens(9, 2)])
+    matrices = {own for own in source.model.modules() if isinstance(own, Projection) and not own.exact}
+    assert sum(sizes.values()) == sum(own.weight.numel() for own in matrices - set(source.model.tables))
     assert all(0 < costs[name] < np.inf for name in sizes)
 
 
