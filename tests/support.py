@@ -130,7 +130,7 @@ FAMILIES = {
         "num_experts": 5,
         "num_experts_per_tok": 2,
         "moe_intermediate_size": 44,
-        "routed_scaling_factor": 1.7,
+        "routed_scaling_factor": 0.6,
     },
     "granitemoehybrid": MULTIPLIERS
     | {
@@ -216,6 +216,8 @@ def tiny_model(seed=0, family="llama", **changes):
             own.sub_(4)
         elif re.search(r"conv(1d)?\.weight$", name):
             own.normal_(std=0.5)
+        elif family == "gemma4_text" and name.endswith("q_norm.weight"):
+            own.mul_(len(own) ** -0.5)  # its attention has no scale, and would blow up every rounding
     model.get_output_embeddings().weight.mul_(3)  # for distributions that are far from flat
     return model
 

@@ -19,7 +19,8 @@ from foretree.runtime.sampling.rules.verification import RULES
 from foretree.runtime.system import cpu_name
 
 ROOT = Path(__file__).parents[1]
-SCRIPTS = sorted(path for path in ROOT.glob("bench/*.py") if path.stem != "peers")  # which race.py imports
+IMPORTED = "peers", "block_authors"  # by race.py and authors.py
+SCRIPTS = sorted(path for path in ROOT.glob("bench/*.py") if path.stem not in IMPORTED)
 
 LINES = ["one, é", "two\u2028halves"]
 FORMS = {
