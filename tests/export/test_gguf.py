@@ -372,6 +372,10 @@ def test_int4_warns_and_it_drafts_for_a_checkpoint(write, tmp_path, checkpoint, 
     assert stats.accepted > stats.drafted / 2
 
 
+def perplexity(model, chunks):
+    return math.exp(-np.mean([model.score(chunk) for chunk in chunks.tolist()]))
+
+
 @pytest.mark.download
 def test_a_q8_0_file_of_smollm2(tmp_path):
     theirs = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32).requires_grad_(False)
@@ -380,9 +384,14 @@ def test_a_q8_0_file_of_smollm2(tmp_path):
     tokenizer.chat_template = json.loads(Checkpoint(SMOLLM).read_text("tokenizer_config.json"))["chat_template"]
     converted = ggufs.convert(theirs, ggufs.byte_level(tokenizer, len(tokenizer), "smollm"))
     path = ggufs.write(tmp_path / "smollm.gguf", *converted, Type.Q8_0)
-    chat, tokens = [{"role": "user", "content": TEXTS[2]}], original.encode(" ".join(LICENCE.split())).ids[:512]
+    chat = [{"role": "user", "content": TEXTS[2]}]
+    chunks = torch.tensor(original.encode(" ".join(LICENCE.split())).ids[:2048]).view(4, 512)
     with foretree.load(export(path, tmp_path / "bundle", context=512, warm=0, progress=False)) as model:
         assert all(model.tokenize(text) == original.encode(text).ids for text in TEXTS if text)
         assert model.tokenize(chat) == tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-        ours = math.exp(-np.mean(model.score(tokens)))
-    assert ours == pytest.approx(theirs(ids := torch.tensor([tokens]), labels=ids).loss.exp().item(), rel=0.005)
+        at_int8 = perplexity(model, chunks)
+    with foretree.load(export(path, tmp_path / "exact", quant="none", context=512, warm=0, progress=False)) as model:
+        as_stored = perplexity(model, chunks)
+    # Each rounding by itself. On this text the two add up to more: see docs/weights.md.
+    assert as_stored == pytest.approx(theirs(chunks, labels=chunks).loss.exp().item(), rel=0.005)
+    assert at_int8 == pytest.approx(as_stored, rel=0.005)
