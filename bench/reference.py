@@ -40,13 +40,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--max-tokens", type=int, default=64)
+    parser.add_argument(
+        "--dtype",
+        choices=["float32", "float64"],
+        default="float32",
+        help="of transformers; fp64 settles ties of experts",
+    )
     args = parser.parse_args()
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
     with (
         tempfile.TemporaryDirectory() as folder,
         foretree.load(export(args.model, folder, quant="none", warm=0)) as model,
     ):
-        reference = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+        reference = transformers.AutoModelForCausalLM.from_pretrained(
+            args.model, dtype=args.dtype, experts_implementation="eager"
+        )
         reference.requires_grad_(False)
         checks = []
         for question in QUESTIONS:
