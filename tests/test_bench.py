@@ -1,5 +1,6 @@
 """`foretree bench` and `foretree inspect`."""
 
+import csv
 import html.parser
 import json
 import re
@@ -56,6 +57,61 @@ def test_bad_prompt_files(tmp_path, text, complaint):
     (tmp_path / "prompts.jsonl").write_text(text)
     with pytest.raises(ForetreeError, match=complaint):
         read_cases(tmp_path / "prompts.jsonl")
+
+
+ROWS = [("code", 'Fix "this"; then\n\n\tthat, é'), ("all", "long, " * 30_000 + "end"), ("qa", "Why|not?")]
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize(("name", "encoding"), [("a.csv", "utf-8-sig"), ("A.TSV", "utf-8"), ("a.txt", "utf-16")])
+def test_prompts_as_spreadsheets_save_them(tmp_path, delimiter, name, encoding):
+    with (tmp_path / name).open("w", encoding=encoding, newline="") as file:
+        rows = [[at, f" {prompt}", task.replace("all", ""), ""] for at, (task, prompt) in enumerate(ROWS)]
+        csv.writer(file, delimiter=delimiter).writerows([[], ["", "Question ", "Category", ""], [""] * 4, *rows, []])
+    assert [case[:2] for case in read_cases(tmp_path / name)] == ROWS
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", 'prompt\nOne, two\n"Why?"'),
+        ("a.csv", "sep=;\nMy prompts, as of today;\n\nid;text\n1;One, two\nid;text\n2;Why?"),
+        ("a.csv", 'id, prompt, task\n1, "One, two"\n2, Why?,'),
+        ("a.csv", '"One, two"\nWhy?'),
+        ("a.csv", "One, two\nWhy?"),
+        ("a.csv", "```csv\nprompt\nOne, two\n;;\nWhy?\n```"),
+        ("a.csv", '{"prompt": "One, two"}\n{"prompt": "Why?"}'),
+    ],
+)
+def test_tables_as_people_type_them(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    assert [case.prompt for case in read_cases(tmp_path / name)] == ["One, two", "Why?"]
+
+
+def test_lines_of_text_are_not_taken_for_a_table(tmp_path):
+    for lines in ["Question, if I may", "a,b"], ["text", "prompt"], ["First this", "task,prompt"]:
+        (tmp_path / "prompts.txt").write_text("\n".join(lines))
+        assert [case.prompt for case in read_cases(tmp_path / "prompts.txt")] == lines
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("id;query\n1;Why?", "no column named prompt, text or question; it starts with 'id;query'"),
+        ("User query\nWhy?", "no column named"),
+        (",,\n", "no column named"),
+        ("kind,query\nqa,Why?\ntext,Sum up\nqa,How?", "no column named"),
+        ("task,prompt\n,\n", "no prompts"),
+        ("question,text\na,b", "line 1: both 'question' and 'text'"),
+        ('task,prompt,\na,"b\nc"\nd,One, two', "line 4 has more cells"),
+        ("task,prompt\na,b\nc", "line 3 has nothing in the column 'prompt'"),
+        ('task,prompt\na,"b\nc,d', "line 2: a cell that starts with a quote"),
+    ],
+)
+def test_unclear_tables(tmp_path, text, complaint):
+    (tmp_path / "prompts.csv").write_text(text)
+    with pytest.raises(ForetreeError, match=complaint):
+        read_cases(tmp_path / "prompts.csv")
 
 
 def test_a_limit_takes_from_each_task(tmp_path):

@@ -1,8 +1,13 @@
-"""Reads the prompts to race on: a line of text each, JSON Lines, a JSON list, or Spec-Bench's questions."""
+"""Reads the prompts to race on: a line of text each, CSV, JSON Lines, a JSON list, or Spec-Bench's questions."""
 
+import csv
+import io
 import json
+import re
 from collections import defaultdict
-from itertools import zip_longest
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,12 +16,24 @@ from foretree.runtime.text.reading import read_text
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 MAX_BYTES = 256 << 20
+MAX_TITLES = 10  # rows above a table's header
+PROMPT_COLUMN, TASK_COLUMNS = re.compile("(prompt|text|question)s?"), ("task", "category")
+ONE_COLUMN = "\x1f"  # a delimiter that no text has, so that commas need no quotes
+DELIMITERS = ONE_COLUMN + ",;\t|"
+FILLER = re.compile(r"[,;\s]*|```\w*")  # an empty row, or the fence around a table that a model wrote
+COLUMN_NAME = re.compile(r"[\w-]+( [\w-]+)?")  # too short to be a prompt
 
 
 class Case(NamedTuple):
     task: str
     prompt: str | list[Any]  # text, or chat messages
     place: str  # for errors
+
+
+class Header(NamedTuple):
+    names: list[str]  # in lower case
+    line: int
+    delimiter: str
 
 
 def read_cases(path: Path) -> list[Case]:
@@ -26,6 +43,9 @@ def read_cases(path: Path) -> list[Case]:
     if not lines:
         raise ForetreeError(f"{path} holds no prompts")
     if path.suffix.lower() not in (".json", ".jsonl", ".ndjson") and not text.lstrip().startswith(('{"', '[{"')):
+        header = _find_header(text, path)
+        if path.suffix.lower() in (".csv", ".tsv") or (header and _is_unmistakable(header, text)):
+            return _table_cases(text, path, header) if header else _column_cases(text, path)
         return [Case("all", line.strip(), place) for place, line in lines]
     try:
         whole = json.loads(text)
@@ -43,6 +63,90 @@ def spread(cases: list[Case], limit: int | None) -> list[Case]:
     for case in cases:
         by_task[case.task].append(case)
     return [case for turn in zip_longest(*by_task.values()) for case in turn if case][:limit]
+
+
+def _rows(text: str, path: Path, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Those that hold anything, each with the line where it starts."""
+    csv.field_size_limit(MAX_BYTES)
+    reader, line = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True), 1
+    try:
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            if not all(map(FILLER.fullmatch, cells)):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise ForetreeError(
+            f"{path}, line {line}: a cell that starts with a quote must end with one, and double those inside it"
+        ) from error
+
+
+def _find_header(text: str, path: Path) -> Header | None:
+    """The first row that names a column of prompts, with only titles above it. It also settles the delimiter."""
+    found = []
+    for delimiter in DELIMITERS:
+        widest = 0  # a title fills one cell, or fewer than the header
+        with suppress(ForetreeError):  # quotes look wrong under another file's delimiter
+            for line, cells in islice(_rows(text, path, delimiter), MAX_TITLES + 1):
+                names, filled = [cell.lower() for cell in cells], sum(map(bool, cells))
+                if any(map(PROMPT_COLUMN.fullmatch, names)) and widest < max(filled, 2):
+                    found.append(Header(names, line, delimiter))
+                    break
+                widest = max(widest, filled)
+    return min(found, key=lambda header: (header.line, -len(header.names)), default=None)
+
+
+def _is_unmistakable(header: Header, text: str) -> bool:
+    """Even in a file that is not named as a table: spreadsheets save tabs as .txt, and a pipe has no name."""
+    is_first = not "".join(text.split("\n", header.line)[: header.line - 1]).strip()
+    names = header.names
+    return is_first and len(names) > 1 and all(re.fullmatch(r"\w*", name) for name in names)
+
+
+def _table_cases(text: str, path: Path, header: Header) -> list[Case]:
+    names = header.names
+    column, *others = (at for at, name in enumerate(names) if PROMPT_COLUMN.fullmatch(name))
+    if others:
+        raise ForetreeError(
+            f"{path}, line {header.line}: both {names[column]!r} and {names[others[0]]!r} could be the column of "
+            "prompts; rename one"
+        )
+    width, cases = max(at for at, name in enumerate(names) if name) + 1, []
+    for line, cells in _rows(text, path, header.delimiter):
+        place, fields = f"{path}, line {line}", dict(zip(names, cells, strict=False))
+        if line <= header.line or [cell.lower() for cell in cells] == names:  # files that were joined repeat it
+            continue
+        if any(cells[width:]):
+            raise ForetreeError(
+                f"{place} has more cells than the header has names: quote a cell that holds {header.delimiter!r}"
+            )
+        if not fields.get(names[column]):
+            raise ForetreeError(f"{place} has nothing in the column {names[column]!r}")
+        cases.append(Case(next(filter(None, map(fields.get, TASK_COLUMNS)), "all"), cells[column], place))
+    if not cases:
+        raise ForetreeError(f"{path} holds no prompts")
+    return cases
+
+
+def _column_cases(text: str, path: Path) -> list[Case]:
+    """With no header, only a single column is clear, and only if its first cell is no other name for it."""
+    first = text.strip().partition("\n")[0]
+    with suppress(ForetreeError):
+        rows = list(_rows(text, path, ONE_COLUMN))
+        if rows and not COLUMN_NAME.fullmatch(rows[0][1][0]) and not any(_has_columns(text, path)):
+            return [Case("all", cells[0], f"{path}, line {line}") for line, cells in rows]
+    raise ForetreeError(
+        f"{path} has no column named prompt, text or question; it starts with {brief(first)}. "
+        "Add that header, or name the file .txt to take each line as a prompt"
+    )
+
+
+def _has_columns(text: str, path: Path) -> Iterator[bool]:
+    """For each delimiter, whether it splits most rows."""
+    for delimiter in DELIMITERS:
+        with suppress(ForetreeError):
+            split = [len(cells) > 1 for _, cells in _rows(text, path, delimiter)]
+            yield 2 * sum(split) > len(split)
 
 
 def _parsed(line: str, place: str) -> object:

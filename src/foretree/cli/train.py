@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--prompts",
         type=Path,
         metavar="FILE",
-        help="a prompt a line, as text or JSON (default: the model makes them up)",
+        help="CSV, or a prompt a line as text or JSON (default: the model makes them up)",
     )
     parser.add_argument(
         "--quant", default="int4", choices=["int4", "int8", "none"], help="of the model that writes (default: int4)"
