@@ -1,10 +1,15 @@
+import io
+import os
 import shutil
+import socket
 import subprocess
 import sys
+import threading
 
 import pytest
 
 import foretree
+from foretree.cli import main
 from foretree.runtime.engines.gpu.plan_cache import CacheEntry
 from support import PROMPT
 
@@ -21,6 +26,74 @@ def test_generate_mirrors_the_library(run, bundle, model):
 def test_a_prompt_from_standard_input(run, bundle, model, saved):
     expected = model.generate([{"role": "user", "content": "a\nb"}], max_tokens=9).text
     assert run("generate", bundle, "-", "--chat", "--max-tokens", 9, stdin=saved) == (0, expected + "\n", "")
+
+
+@pytest.mark.parametrize(
+    ("words", "piped", "prompt"),
+    [
+        (["Sum up:"], b"a\r\nb", "Sum up:\n\na\nb"),
+        (["--seed", 1, "Sum up:"], b" \n", "Sum up:"),
+        (["Sum up:", "--no-stdin"], b"a", "Sum up:"),
+        ([], b"a b", "a b"),
+    ],
+)
+def test_piped_input_joins_the_prompt(run, bundle, model, words, piped, prompt):
+    expected = model.generate([{"role": "user", "content": prompt}], max_tokens=9)
+    status, out, err = run("generate", bundle, *words, "--chat", "--max-tokens", 9, "--stats", stdin=piped)
+    assert (status, out) == (0, expected.text + "\n") and f"[{expected.stats.prompt_tokens} prompt tokens" in err
+
+
+@pytest.fixture
+def reading(bundle, model, monkeypatch, capsys):
+    """Runs `generate` on a standard input. Returns whether it joined "more" to the prompt, and any note."""
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr("foretree.cli.piped.WAIT_SECONDS", 0.05)
+    monkeypatch.setattr("os.tcgetpgrp", lambda _: 0, raising=False)  # the tests may be part of a typed pipeline
+    lengths = [len(model.tokenize(prompt)) for prompt in ("x", "x\n\nmore")]
+
+    def reading(stdin, *flags):
+        monkeypatch.setattr("sys.stdin", stdin)
+        assert main(["generate", str(bundle), "x", "--max-tokens", "1", "--stats", *flags]) == 0
+        *notes, stats = capsys.readouterr().err.splitlines()
+        return bool(lengths.index(int(stats[1:].split()[0]))), "".join(notes)
+
+    return reading
+
+
+def test_an_inherited_standard_input_is_left_alone(reading, tmp_path):
+    (path := tmp_path / "lines").write_bytes(b"read\nmore")
+    with open(os.devnull) as nothing, path.open("a") as unreadable:  # noqa: PTH123
+        assert [reading(stdin) for stdin in (sys.stdin, None, nothing, unreadable)] == [(False, "")] * 4
+    assert reading(nothing) == (False, "")  # now closed
+    assert reading(io.StringIO("more")) == (True, "")
+    with path.open() as shared:  # as in `while read line; do ...; done < lines`
+        os.lseek(shared.fileno(), 5, os.SEEK_SET)
+        joined, note = reading(shared)
+        assert not joined and "another program" in note
+        assert reading(shared, "--stdin") == (True, "")
+        assert reading(shared) == (False, "")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="a socket is no file there")
+@pytest.mark.parametrize("ends", [os.pipe, lambda: [end.detach() for end in socket.socketpair()]])
+@pytest.mark.parametrize(("flags", "patience"), [([], 30), (["--stdin"], 0)])
+def test_a_silent_pipe_is_reported_and_a_slow_one_awaited(reading, monkeypatch, ends, flags, patience):
+    ours, theirs = ends()
+    with os.fdopen(ours) as stdin:
+        joined, note = reading(stdin)
+        assert not joined and "no input came" in note
+        monkeypatch.setattr("foretree.cli.piped.WAIT_SECONDS", patience)
+        threading.Timer(0.3, lambda: (os.write(theirs, b"more"), os.close(theirs))).start()
+        assert reading(stdin, *flags) == (True, "")
+
+
+def test_a_schema_may_be_inline(run, bundle, tmp_path, monkeypatch):
+    long = f' {{"const": [1, 2], "description": "{"x" * 300}"}}'
+    assert run("generate", bundle, PROMPT, "--json-schema", long) == (0, "[1, 2]\n", "")
+    assert run("chat", bundle, "--json-schema", long, stdin=b"hi") == (0, "[1, 2]\n", "")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "{a}.json").write_text('{"const": 3}')
+    assert run("generate", bundle, PROMPT, "--json-schema", "{a}.json") == (0, "3\n", "")
 
 
 def test_chat_keeps_its_history(run, bundle, model):
@@ -130,6 +203,12 @@ def test_missing_kernels_are_named_before_anything_is_downloaded(run, monkeypatc
         (["generate", "BUNDLE", "x", "--revision", "main"], "--revision goes with a hub name"),
         (["generate", "someone/tiny", "x", "--lora", "./adapter"], "not a hub name"),
         (["generate", "BUNDLE", "-"], "not UTF-8"),
+        (["generate", "BUNDLE", "x"], "not UTF-8"),
+        (["generate", "BUNDLE", "--no-stdin"], "no prompt"),
+        (["generate", "BUNDLE", "x", "--json-schema", "{type: 1}"], "'{type: 1}' is not JSON: Expecting"),
+        (["chat", "BUNDLE", "--json-schema", __file__], "test_cli.py is not JSON"),
+        (["bench", "BUNDLE", "--json-schema", "absent.json"], "cannot read absent.json"),
+        (["bench", "BUNDLE", "--json-schema", ""], "--json-schema is empty"),
         (["generate", "BUNDLE", "x" * 999], "999 tokens"),
         (["chat", "BUNDLE", "--drafter", "magic"], "magic"),
         (["export", "./absent", "-o", "nowhere"], "no checkpoint"),

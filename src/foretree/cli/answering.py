@@ -1,11 +1,14 @@
 """The flags that mirror the options of `generate`, and printing an answer."""
 
 import argparse
+import json
+import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from foretree.runtime.errors import ForetreeError, brief
 from foretree.runtime.request.options import MAX_GRAMMAR
 from foretree.runtime.request.results import Chunk
 from foretree.runtime.sampling.rules.verification import RULES
@@ -42,7 +45,7 @@ def add_sampling_arguments(parser: argparse.ArgumentParser) -> "argparse._Argume
     group.add_argument("--stop-token-ids", type=_integers, metavar="ID,ID", help="further end tokens")
     group.add_argument("--ignore-eos", action="store_true", help="go on past the model's end tokens")
     group.add_argument("--logit-bias", type=_bias, action="append", metavar="ID=X", help="may be repeated")
-    group.add_argument("--json-schema", type=Path, metavar="FILE", help="write only JSON that fits this schema")
+    group.add_argument("--json-schema", metavar="SCHEMA", help="write only JSON that fits: a file, or the JSON itself")
     group.add_argument("--regex", metavar="PATTERN", help="write only text that matches")
     group.add_argument("--grammar", type=Path, metavar="FILE", help="write only what this Lark or GBNF grammar allows")
     group.add_argument("--tree", type=_integers, metavar="N,N", help="a fixed tree: children of each node, by depth")
@@ -57,9 +60,10 @@ def sampling_of(args: argparse.Namespace) -> dict[str, Any]:
     options = {
         name: getattr(args, name) for name in [*NUMBERS, "stop", "stop_token_ids", "ignore_eos", "regex", "tree"]
     }
-    options |= {
-        name: read_text(path, 4 * MAX_GRAMMAR) for name in ("json_schema", "grammar") if (path := getattr(args, name))
-    }
+    if args.json_schema is not None:
+        options["json_schema"] = _schema(args.json_schema)
+    if args.grammar:
+        options["grammar"] = read_text(args.grammar, 4 * MAX_GRAMMAR)
     return options | {"logit_bias": dict(args.logit_bias or [])}
 
 
@@ -81,6 +85,19 @@ def print_answer(chunks: Iterable[Chunk], show_stats: bool) -> str:
             report += f" at {rate:.1f} a second, {(count - 1) / (stats.rounds - 1):.2f} a round"
         print(f"[{report}]", file=sys.stderr)
     return "".join(chunk.text for chunk in received)
+
+
+def _schema(given: str) -> str:
+    if not given.strip():
+        raise ForetreeError("--json-schema is empty: give a file, or the JSON itself")
+    # Windows' shell leaves single quotes in. Path.exists raises for a long name.
+    inline = given.lstrip(" \t\r\n'").startswith(("{", "[")) and not os.path.exists(given)  # noqa: PTH110
+    text = given if inline else read_text(Path(given), 4 * MAX_GRAMMAR)
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ForetreeError(f"--json-schema {brief(given) if inline else given} is not JSON: {error}") from error
+    return text
 
 
 def _integers(text: str) -> list[int]:

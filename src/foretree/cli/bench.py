@@ -22,7 +22,7 @@ from foretree.runtime.sampling.rules.verification import RULES
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument(
-        "--prompts", type=Path, default=BUILT_IN, metavar="FILE", help="a prompt a line, as text or JSON"
+        "--prompts", type=Path, default=BUILT_IN, metavar="FILE", help="CSV, or a prompt a line as text or JSON"
     )
     parser.add_argument("--limit", type=int, metavar="N", help="at most this many prompts, spread over the tasks")
     parser.add_argument("--raw", action="store_true", help="continue each text, with no chat template")
@@ -43,8 +43,9 @@ def run(args: argparse.Namespace) -> None:
     whole_number("--max-tokens", args.max_tokens, 2)
     if args.report and (args.report.is_dir() or not args.report.parent.is_dir()):
         raise ForetreeError(f"cannot write the report to {args.report}: name a file in a folder that exists")
+    options = sampling_of(args)
     with load_model(args) as model:
-        manifest, options = internals_of(model).manifest, sampling_of(args)
+        manifest = internals_of(model).manifest
         if not args.raw:
             cases = [case._replace(prompt=internals_of(model).tokenizer.as_question(case.prompt)) for case in cases]
         temperature = manifest.text.defaults.get("temperature", 0) if args.temperature is None else args.temperature

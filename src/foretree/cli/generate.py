@@ -1,19 +1,26 @@
 """Continue a text, or answer one question."""
 
 import argparse
-import sys
 from pathlib import Path
 
 from foretree.cli.answering import add_option_arguments, options_of, print_answer
 from foretree.cli.loading import add_model_arguments, load_model
+from foretree.cli.piped import has_input, is_piped, read_input
 from foretree.runtime.errors import ForetreeError
-from foretree.runtime.text.reading import decode_text
-from foretree.runtime.text.tokenizer import MAX_CHARACTERS
+from foretree.runtime.text.tokenizer import Prompt
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
-    parser.add_argument("prompt", help="the text to continue; - reads it from standard input")
+    prompt = parser.add_argument(
+        "prompt", metavar="[prompt]", help="the text to continue, which piped input follows; - reads standard input"
+    )
+    prompt.required = False  # with nargs="?", argparse would refuse a prompt that comes after a flag
+    parser.add_argument(
+        "--stdin",
+        action=argparse.BooleanOptionalAction,
+        help="wait for standard input however long it takes, or leave it unread",
+    )
     parser.add_argument("--chat", action="store_true", help="answer the prompt, through the model's chat template")
     parser.add_argument("--system", metavar="TEXT", help="a system message; implies --chat")
     parser.add_argument("--save-prefix", type=Path, metavar="FILE", help="keep the prompt's cache, for --prefix")
@@ -21,14 +28,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    prompt = _read_standard_input() if args.prompt == "-" else args.prompt
-    if not prompt:
+    options, from_input = options_of(args), args.prompt in (None, "-")
+    if from_input and (args.stdin is False or not (args.prompt or args.stdin or is_piped())):
+        raise ForetreeError("there is no prompt: give it as an argument, or pipe it in")
+    text = read_input() if from_input else args.prompt
+    if not text:
         raise ForetreeError("the prompt is empty")
-    if args.chat or args.system is not None:
-        system = [] if args.system is None else [{"role": "system", "content": args.system}]
-        prompt = [*system, {"role": "user", "content": prompt}]
     with load_model(args) as model:
-        chunks = model.stream(prompt, **options_of(args))
+        # Bad options fail here, before any wait for input.
+        chunks = model.stream(prompt := _prompt(args, text), **options)
+        joins = not from_input and (has_input() if args.stdin is None else args.stdin)
+        if joins and (piped := read_input()).strip():
+            chunks = model.stream(prompt := _prompt(args, f"{text}\n\n{piped}"), **options)
         if args.save_prefix:
             model.save_prefix(prompt, args.save_prefix)
         print_answer(chunks, args.stats)
@@ -36,7 +47,8 @@ def run(args: argparse.Namespace) -> None:
             model.save_drafter_state(args.save_drafter_state)
 
 
-def _read_standard_input() -> str:
-    if len(data := sys.stdin.buffer.read(MAX_CHARACTERS + 1)) > MAX_CHARACTERS:
-        raise ForetreeError(f"standard input has more than the limit of {MAX_CHARACTERS} bytes")
-    return decode_text(data, "standard input")
+def _prompt(args: argparse.Namespace, text: str) -> Prompt:
+    if not args.chat and args.system is None:
+        return text
+    system = [] if args.system is None else [{"role": "system", "content": args.system}]
+    return [*system, {"role": "user", "content": text}]

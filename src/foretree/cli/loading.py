@@ -17,7 +17,7 @@ DRAFT_WORDS = re.compile(r"off|self:[\w=]+")
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("bundle", help="a bundle's folder, or a hub name to export on first use")
+    add_bundle_arguments(parser)
     group = parser.add_argument_group("loading")
     group.add_argument("--threads", type=int, metavar="N", help="default: one for each physical core")
     group.add_argument("--context", type=int, metavar="N", help="default: the bundle's")
@@ -27,22 +27,29 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--drafter-state", type=Path, metavar="FILE", help="start from what the drafters once learned")
     group.add_argument("--prefix", type=Path, metavar="FILE", help="start with a prompt's cache, from --save-prefix")
-    group.add_argument(
-        "--draft", metavar="NAME", help="with a hub name: the hub name of a draft model or a head, or off"
-    )
-    group.add_argument("--quant", choices=["int4", "int8", "none"], help="with a hub name (default: as for export)")
-    group.add_argument("--lora", metavar="NAME", help="with a hub name: the hub name of an adapter to merge")
-    group.add_argument("--revision", metavar="REV", help="with a hub name: its branch, tag or commit")
+
+
+def add_bundle_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("bundle", help="a bundle's folder, or a hub name to export on first use")
+    group = parser.add_argument_group("with a hub name")
+    group.add_argument("--draft", metavar="NAME", help="the hub name of a draft model or a head, or off")
+    group.add_argument("--quant", choices=["int4", "int8", "none"], help="default: as for export")
+    group.add_argument("--lora", metavar="NAME", help="the hub name of an adapter to merge")
+    group.add_argument("--revision", metavar="REV", help="its branch, tag or commit")
+
+
+def find_bundle(args: argparse.Namespace, backend: str = "auto") -> Path:
+    bundle = path_of("bundle", args.bundle)
+    if _is_hub_name(args.bundle):
+        return _exported(args, "cpu" if backend == "auto" else backend)
+    if given := [name for name in ("draft", "quant", "lora", "revision") if getattr(args, name) is not None]:
+        raise ForetreeError(f"--{given[0]} goes with a hub name; a bundle has it from its export")
+    return bundle
 
 
 def load_model(args: argparse.Namespace, max_sequences: int = 1) -> Model:
-    bundle = path_of("bundle", args.bundle)
-    if _is_hub_name(args.bundle):
-        bundle = _exported(args)
-    elif given := [name for name in ("draft", "quant", "lora", "revision") if getattr(args, name) is not None]:
-        raise ForetreeError(f"--{given[0]} goes with a hub name; a bundle has it from its export")
     settings = {name: getattr(args, name) for name in ("threads", "backend", "context", "corpus", "drafter_state")}
-    model = load(bundle, max_sequences=max_sequences, **settings)
+    model = load(find_bundle(args, args.backend), max_sequences=max_sequences, **settings)
     if args.prefix:
         model.load_prefix(args.prefix)
     for name, reason in model.passed_over.items():
@@ -57,8 +64,8 @@ def _is_hub_name(text: str) -> bool:
     return bool(parsed and parsed["owner"]) and not path.exists() and not any(path.parent.glob(f"*/{MANIFEST}"))
 
 
-def _exported(args: argparse.Namespace) -> Path:
-    draft, lora, backend = args.draft, args.lora, "cpu" if args.backend == "auto" else args.backend
+def _exported(args: argparse.Namespace, backend: str) -> Path:
+    draft, lora = args.draft, args.lora
     if draft and not (DRAFT_WORDS.fullmatch(draft) or _is_hub_name(draft)):
         raise ForetreeError(f"--draft {draft} is not a hub name: use `foretree export` for a folder")
     if lora is not None and not _is_hub_name(lora):
