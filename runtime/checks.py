@@ -33,6 +33,12 @@ def real_number(name: str, value: object, least: float, most: float, open_below:
     raise ForetreeError(f"{name} must be a number {bounds}, not {brief(value)}")
 
 
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ForetreeError(f"{name} must be True or False, not {brief(value)}")
+    return value
+
+
 def choice(name: str, value: object, allowed: Collection[str]) -> str:
     if not isinstance(value, str) or value not in allowed:
         raise ForetreeError(f"{name} must be one of {', '.join(allowed)}, not {brief(value)}")

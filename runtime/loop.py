@@ -20,6 +20,7 @@ class Round:
     plan: Plan = field(default_factory=Plan)
     roots: list[Node] = field(default_factory=list)  # of the sequences that get a token
     chunk: list[Row] = field(default_factory=list)  # of a prompt that does not end in this round
+    chunked: Sequence | None = None  # whose prompt that is
     slots: dict[Node, int] = field(default_factory=dict)  # of the nodes that the target ran, in the order of its logits
     paths: dict[Node, list[Node]] = field(default_factory=dict)  # by root: the accepted nodes
 
@@ -51,7 +52,7 @@ class Loop:
         for sequence in batch:
             if not sequence.has_cache:
                 free = [cache for cache in self.kv_cache.sequences if cache.owner not in batch]
-                sequence.cache = self.kv_cache.acquire(CacheKey(sequence.tokens[:-1]), sequence, free)
+                sequence.cache = self.kv_cache.acquire(CacheKey(sequence.reusable), sequence, free)
                 if not sequence.stats.rounds:
                     sequence.stats.reused_tokens = sequence.cache.length
             elif sequence.cache.length >= len(sequence.tokens):  # it was rolled back after its commit
@@ -75,13 +76,16 @@ class Loop:
         sequence = min(this.prefilling, key=lambda sequence: len(sequence.tokens) - sequence.cache.length)
         cache, known = sequence.cache, sequence.cache.length
         if len(self.kv_cache.sequences) > 1:  # a neighbour may have read the same prefix by now
-            self.kv_cache.reuse(cache, CacheKey(sequence.tokens[:-1]))
+            self.kv_cache.reuse(cache, CacheKey(sequence.reusable))
             if not sequence.stats.rounds:
                 sequence.stats.reused_tokens += cache.length - known
         room = self.planner.prefill_rows(this.roots, cache.length, self.target.max_rows)
+        if sequence.is_scoring:  # every row needs logits
+            picks = self.target.max_picks - sum(len(list(root.rows())) for root in this.roots)
+            room = min(room, picks, sequence.prompt_length - 1 - cache.length)
         if len(sequence.tokens) - cache.length > room:
             slots = self.kv_cache.begin(cache, sequence.tokens[cache.length : cache.length + room])
-            this.chunk = [Row(cache, slot, False) for slot in slots]
+            this.chunk, this.chunked = [Row(cache, slot, sequence.is_scoring) for slot in slots], sequence
         elif not (drafting and self.planner.catch_up(sequence, len(this.decoding) + len(this.prefilling))):
             this.roots.append(Node.root(sequence))
 
@@ -102,6 +106,8 @@ class Loop:
     def verify(self, this: Round) -> None:
         """Appends to each sequence the guesses that plain decoding would have written, and the bonus token."""
         this.paths = self._verifier.verify(list(this.slots), this.plan.sampled, this.plan.needs_top)
+        if this.chunked and this.chunked.is_scoring:
+            self._verifier.score_prompt(this.chunked, range(len(this.slots), len(this.slots) + len(this.chunk)))
 
     def commit(self, this: Round) -> None:
         """Keeps the keys and values of prompts and accepted paths."""
@@ -117,6 +123,9 @@ class Loop:
         """Hands each sequence's new tokens to its reader, as one chunk."""
         for root in this.roots:
             root.sequence.emit(drafted=sum(node.sequence is root.sequence for node in this.slots) - 1)
+        if this.chunked:
+            this.chunked.prefilled = min(this.chunked.cache.length, this.chunked.prompt_length)
+            this.chunked.end_if_nothing_is_left()
 
     def learn(self, this: Round) -> None:
         """Tells the policy and the drafters what came of their guesses."""

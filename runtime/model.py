@@ -2,13 +2,15 @@
 
 import logging
 import os
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Self, TypeVar, Unpack
 
 from foretree.runtime.bundle.bundle import Bundle
+from foretree.runtime.chat.framing import Framing
+from foretree.runtime.chat.session import MAX_STEPS, Chat
 from foretree.runtime.checks import choice, path_of, token_ids, whole_number
 from foretree.runtime.drafters.lookup.corpus import CorpusDrafter, texts_of
 from foretree.runtime.engines.choice import ENGINES
@@ -16,7 +18,7 @@ from foretree.runtime.engines.cores import default_threads
 from foretree.runtime.errors import ForetreeError
 from foretree.runtime.execution.prompts import score
 from foretree.runtime.internals import Internals, start
-from foretree.runtime.request.builder import GenerateOptions
+from foretree.runtime.request.builder import GenerateOptions, PromptOptions
 from foretree.runtime.request.results import Chunk, Result, result_of
 from foretree.runtime.scheduler import CLOSED
 from foretree.runtime.text.tokenizer import Prompt, require_fit
@@ -123,15 +125,17 @@ class Model:
         self._async = self._async or AsyncStreams(self._scheduler)
         return self._async.stream(internals_of(self).requests.build(prompt, options))
 
+    def chat(
+        self, system: str | None = None, *, max_steps: int = MAX_STEPS, **options: Unpack[GenerateOptions]
+    ) -> Chat:
+        """A conversation with these options. A turn may run the Python functions among its tools `max_steps` times."""
+        return Chat(self.stream, self._tokenizer, self.context, system, max_steps, options)
+
     def tokenize(
-        self,
-        prompt: Prompt,
-        *,
-        tools: Iterable[Mapping[str, Any]] | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
+        self, prompt: Prompt, *, add_special_tokens: bool = True, **options: Unpack[PromptOptions]
     ) -> list[int]:
-        """The ids that `generate` would feed."""
-        return self._tokenizer.encode(prompt, tools, chat_template_kwargs)[0]
+        """The ids that `generate` would feed. Text can do without the tokens that the tokenizer puts around it."""
+        return self._tokenizer.encode(prompt, _framing(options), None, bool(add_special_tokens)).ids
 
     def detokenize(self, tokens: Iterable[int], *, skip_special_tokens: bool = False) -> str:
         """The text that these ids spell."""
@@ -144,19 +148,19 @@ class Model:
         require_fit(len(ids), self.context)
         return self._between_steps(lambda internals: score(internals.loop.target, ids))
 
-    def pin_prefix(self, prompt: Prompt) -> None:
+    def pin_prefix(self, prompt: Prompt, **options: Unpack[PromptOptions]) -> None:
         """Prefill a prompt, and keep it cached whatever else runs. Prompts that start alike skip that part."""
-        ids = self._tokenizer.encode(prompt, context=self.context)[0]
+        ids = self._tokenizer.encode(prompt, _framing(options), self.context).ids
         self._between_steps(lambda internals: internals.prefixes.pin(ids))
 
-    def unpin_prefix(self, prompt: Prompt | None = None) -> None:
+    def unpin_prefix(self, prompt: Prompt | None = None, **options: Unpack[PromptOptions]) -> None:
         """Let that prefix be evicted again; or, with no prompt, every one."""
-        ids = None if prompt is None else self.tokenize(prompt)
+        ids = None if prompt is None else self.tokenize(prompt, **options)
         self._between_steps(lambda internals: internals.prefixes.unpin(ids))
 
-    def save_prefix(self, prompt: Prompt, path: PathLike) -> None:
+    def save_prefix(self, prompt: Prompt, path: PathLike, **options: Unpack[PromptOptions]) -> None:
         """Write a prompt's KV cache to a file, for `load_prefix`."""
-        ids = self._tokenizer.encode(prompt, context=self.context)[0]
+        ids = self._tokenizer.encode(prompt, _framing(options), self.context).ids
         self._between_steps(lambda internals: internals.prefixes.save(ids, path_of("path", path)))
 
     def load_prefix(self, path: PathLike) -> None:
@@ -191,6 +195,14 @@ class Model:
 
     def _between_steps(self, work: Callable[[Internals], T]) -> T:
         return self._scheduler.between_steps(lambda: work(internals_of(self)))
+
+
+def _framing(options: PromptOptions) -> Framing:
+    if unknown := options.keys() - PromptOptions.__annotations__:
+        raise ForetreeError(
+            f"{min(unknown)!r} is no option of a prompt: those are {list(PromptOptions.__annotations__)}"
+        )
+    return Framing.parse(options)
 
 
 def internals_of(model: Model) -> Internals:

@@ -8,15 +8,13 @@ whose thread it hit.
 import logging
 import os
 from collections.abc import Callable, Generator
-from dataclasses import dataclass, field
 from typing import TypeVar
 
-from foretree.runtime.drafters.base import Drafter
 from foretree.runtime.errors import EngineError, ForetreeError
 from foretree.runtime.interrupts import is_interrupt
 from foretree.runtime.loop import Loop
+from foretree.runtime.request.request import Request
 from foretree.runtime.request.results import Chunk
-from foretree.runtime.request.sequence import Sequence
 from foretree.runtime.request.turns import Turns
 
 FIRST_READ_AHEAD, MAX_READ_AHEAD = 8, 64  # unread chunks at which a stream pauses
@@ -24,21 +22,6 @@ CLOSED = "the model is closed"
 
 T = TypeVar("T")
 logger = logging.getLogger("foretree")
-
-
-@dataclass(eq=False)
-class Request:
-    sequence: Sequence
-    drafters: list[Drafter]
-    standby: list[Drafter]  # those that run only while no draft pays well
-    read_ahead: int | None = None  # None if it never pauses
-    on_news: Callable[[], object] | None = None  # called when it has a chunk or has failed, on any thread
-    failed_steps: int = 0
-    on_trial: bool = False  # since a step failed, it runs alone and without drafting, until it has a token
-    process: int = field(default_factory=os.getpid)
-
-    def has_news(self) -> bool:
-        return bool(self.sequence.unread or self.sequence.failure)
 
 
 class Scheduler:
@@ -49,12 +32,14 @@ class Scheduler:
         self._cut_off: list[Request] = []  # those of a step that has not ended
 
     def run(self, request: Request) -> list[Chunk]:
-        sequence, chunks = request.sequence, list[Chunk]()
+        chunks = list[Chunk]()
         try:
             self.submit(request)
+            if request.progress:
+                self._work_until_chunk(request)
             self.work_until_ended(request)
             while not (chunks and chunks[-1].finish_reason):
-                chunks.append(sequence.take())
+                chunks.append(request.take())
         except BaseException:
             self.abandon(request)
             raise
@@ -65,8 +50,8 @@ class Scheduler:
         try:
             self.submit(request)
             while True:
-                self._turns.work_until(request.has_news, self._step)
-                yield (chunk := request.sequence.take())
+                self._work_until_chunk(request)
+                yield (chunk := request.take())
                 if chunk.finish_reason:
                     return
         finally:
@@ -110,6 +95,12 @@ class Scheduler:
             self._loop = None
 
         self._turns.work_until(lambda: self._loop is None, close, urgent=True)
+
+    def _work_until_chunk(self, request: Request) -> None:
+        while True:
+            self._turns.work_until(request.has_news, self._step)
+            if request.report_progress():
+                return
 
     def _step(self) -> None:
         if self._retire() or not (loop := self._loop):  # the caller's own may be among those that ended

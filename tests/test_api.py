@@ -49,12 +49,9 @@ def test_a_long_prompt_is_a_context_length_error(model, tmp_path):
 
 
 def test_the_typed_options_are_those_that_are_taken():
-    taken = {field.name for field in dataclasses.fields(Options)} | {
-        "drafter",
-        "cancel",
-        "tools",
-        "chat_template_kwargs",
-    }
+    taken = {field.name for field in dataclasses.fields(Options)}
+    taken |= {"drafter", "cancel", "progress", "suffix", "prediction"}
+    taken |= {"tools", "tool_choice", "chat_template_kwargs", "continue_final_message"}
     assert set(foretree.GenerateOptions.__annotations__) == taken
 
 

@@ -10,6 +10,7 @@ from foretree.runtime.drafters.lookup.forced import ForcedDrafter
 from foretree.runtime.drafters.lookup.lookahead import JacobiDrafter, LookaheadDrafter
 from foretree.runtime.drafters.lookup.ngram import NgramDrafter
 from foretree.runtime.drafters.lookup.phrases import PhraseDrafter
+from foretree.runtime.drafters.lookup.prediction import PredictionDrafter
 from foretree.runtime.drafters.lookup.prompt_lookup import CopyDrafter, LookupDrafter
 from foretree.runtime.drafters.lookup.recycling import RecyclingDrafter
 from foretree.runtime.drafters.lookup.suffix import HistoryDrafter, SuffixDrafter
@@ -45,7 +46,7 @@ class DrafterRegistry:
         self._identity = f"{manifest.files[TOKENIZER].sha256} {vocabulary}"
         self._start: dict[str, Arrays] = {}
 
-    def choose(self, wanted: object, options: Options) -> list[Drafter]:
+    def choose(self, wanted: object, options: Options, constrained: bool, prediction: list[int]) -> list[Drafter]:
         auto = [self.drafters[name] for name in self.auto if name in self.drafters]
         named = {"auto": auto[-1:] if options.verify != "keyed" else auto, "off": []}
         named |= {name: [own] for name, own in self.drafters.items()}
@@ -68,9 +69,11 @@ class DrafterRegistry:
                     raise ForetreeError(f"two drafters are named {drafter.name!r}")
         if sum(isinstance(drafter, ModelDrafter) for drafter in chosen.values()) > 1:
             raise ForetreeError("the drafters 'model' and 'trimmed' are the same draft model: choose one")
+        if chosen and prediction:
+            chosen.setdefault(PredictionDrafter.name, PredictionDrafter(prediction))
         if options.verify != "keyed":
             _require_exact(options.verify, list(chosen.values()))
-        elif chosen and options.constrained:
+        elif chosen and constrained:
             chosen.setdefault(self._forced.name, self._forced)
         return list(chosen.values())
 

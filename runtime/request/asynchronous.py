@@ -5,8 +5,9 @@ import os
 from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
 
+from foretree.runtime.request.request import Request
 from foretree.runtime.request.results import Chunk
-from foretree.runtime.scheduler import Request, Scheduler
+from foretree.runtime.scheduler import Scheduler
 
 
 class AsyncStreams:
@@ -35,10 +36,10 @@ class AsyncStreams:
             self._scheduler.submit(request)
             self._threads.setdefault(os.getpid(), ThreadPoolExecutor(1, "foretree-stream")).submit(work)
             while True:
-                while not request.has_news():
+                while not request.report_progress():
                     await news.wait()
                     news.clear()
-                yield (chunk := sequence.take())
+                yield (chunk := request.take())
                 if chunk.finish_reason:
                     return
         finally:

@@ -2,23 +2,40 @@
 
 import functools
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from foretree.runtime.bundle.manifest import Text
+from foretree.runtime.chat.framing import Framing
+from foretree.runtime.chat.reply import ReplyParser
+from foretree.runtime.chat.syntax import ReplySyntax
 from foretree.runtime.drafters.base import Drafter
 from foretree.runtime.drafters.registry import DrafterRegistry
 from foretree.runtime.errors import ForetreeError, brief
 from foretree.runtime.request.options import Options
+from foretree.runtime.request.request import Request
 from foretree.runtime.request.sequence import Sequence
-from foretree.runtime.scheduler import Request
 from foretree.runtime.text.tokenizer import Prompt, Tokenizer
 
 if TYPE_CHECKING:  # llguidance is loaded on first use
     from foretree.runtime.sampling.grammar_compiler import GrammarCompiler
 
+Tools = Iterable[Mapping[str, Any] | Callable[..., Any]]
 
-class GenerateOptions(TypedDict, total=False):
+CHARACTERS_PER_TOKEN = 16  # more than any real text has
+
+
+class PromptOptions(TypedDict, total=False):
+    """Those that shape a chat's prompt, which `tokenize` and the methods for prefixes take too."""
+
+    tools: Tools | None
+    tool_choice: str | Mapping[str, Any] | Callable[..., Any] | None
+    json_schema: str | Mapping[str, Any] | type[Any] | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    continue_final_message: bool | None
+
+
+class GenerateOptions(PromptOptions, total=False):
     """The keyword arguments of `generate`, `stream` and `astream`. None stands for the default."""
 
     max_tokens: int | None
@@ -35,11 +52,14 @@ class GenerateOptions(TypedDict, total=False):
     stop_token_ids: Iterable[int] | None
     ignore_eos: bool | None
     logprobs: int | None
-    json_schema: str | Mapping[str, Any] | None
+    prompt_logprobs: int | None
     regex: str | None
     grammar: str | None
-    tools: Iterable[Mapping[str, Any]] | None
-    chat_template_kwargs: Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    inline_reasoning: bool | None
+    suffix: str | None
+    prediction: str | None
+    progress: Callable[[int, int], object] | None
     cancel: threading.Event | None
     drafter: str | Drafter | Iterable[str | Drafter]
     tree: Iterable[int] | None
@@ -56,20 +76,42 @@ class RequestBuilder:
 
     def build(self, prompt: Prompt, arguments: Mapping[str, Any]) -> Request:
         given, text = dict(arguments), self._text
-        drafter, cancel = given.pop("drafter", "auto"), given.pop("cancel", None)
-        tools, template_arguments = given.pop("tools", None), given.pop("chat_template_kwargs", None)
+        framing = Framing.parse({name: given.pop(name, None) for name in PromptOptions.__annotations__})
+        drafter, cancel, progress = given.pop("drafter", "auto"), given.pop("cancel", None), given.pop("progress", None)
+        suffix, prediction = given.pop("suffix", None), self._predicted(given.pop("prediction", None))
         if not isinstance(cancel, threading.Event | None):
             raise ForetreeError(f"cancel must be a threading.Event, not {brief(cancel)}")
+        if progress is not None and not callable(progress):
+            raise ForetreeError(
+                f"progress must be a function of the tokens read and their total, not {brief(progress)}"
+            )
+        given["json_schema"] = framing.answer and framing.answer.schema
         stated = {name: value for name, value in given.items() if value is not None or name not in text.defaults}
-        options = Options.parse(text.defaults | stated, self._vocabulary)
-        ids, chat = self._tokenizer.encode(prompt, tools, template_arguments, self._context)
-        drafters = self._registry.choose(drafter, options)
-        grammar = self._compiler().grammar_for(options, cancel) if options.constrained else None
-        open_text = functools.partial(self._tokenizer.stream, [] if chat else ids, options.stop)
-        sequence = Sequence(ids, options, open_text, text.end_tokens, self._context, grammar, cancel)
-        if options.constrained and grammar is None:  # cancelled while it compiled, even if the event is cleared again
+        options = Options.parse(text.defaults | stated, self._vocabulary, GenerateOptions.__annotations__)
+        if suffix is None:
+            (ids, opening), ends = self._tokenizer.encode(prompt, framing, self._context), set[int]()
+        else:
+            framing.require_none()
+            (ids, ends), opening = self._tokenizer.encode_infill(prompt, suffix, self._context), None
+        syntax = opening and ReplySyntax.of(opening, framing, options)
+        constrained = bool(options.json_schema or options.regex or options.grammar or (syntax and syntax.grammar_forms))
+        drafters = self._registry.choose(drafter, options, constrained, prediction)
+        grammar = self._compiler().grammar_for(options, syntax, cancel) if constrained else None
+        lead = ids if opening is None or opening.begun else []
+        open_text = functools.partial(self._tokenizer.stream, lead, options.stop, markup=bool(syntax))
+        sequence = Sequence(ids, options, open_text, {*text.end_tokens, *ends}, self._context, grammar, cancel)
+        if constrained and grammar is None:  # cancelled while it compiled, even if the event is cleared again
             sequence.abandoned = True
-        return Request(sequence, drafters, self._registry.standby(drafter))
+        parser = ReplyParser(syntax, options.inline_reasoning, self._tokenizer.decode) if syntax else None
+        standby = self._registry.standby(drafter)
+        return Request(sequence, drafters, standby, parser, framing.answer and framing.answer.parse, progress)
+
+    def _predicted(self, prediction: object) -> list[int]:
+        """No more of it than the context could ever hold."""
+        if not isinstance(prediction, str | None):
+            raise ForetreeError(f"prediction must be text, not {brief(prediction)}")
+        start = (prediction or "")[: CHARACTERS_PER_TOKEN * self._context]
+        return self._tokenizer.encode(start, add_special_tokens=False).ids[: 2 * self._context]
 
     def _compiler(self) -> "GrammarCompiler":
         if self._grammars is None:

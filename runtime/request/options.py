@@ -6,12 +6,12 @@ import json
 import math
 import operator
 import secrets
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from foretree.runtime.bundle.constants import MAX_TREE
-from foretree.runtime.checks import choice, list_of, real_number, token_ids, whole_number
+from foretree.runtime.checks import choice, flag, list_of, real_number, token_ids, whole_number
 from foretree.runtime.errors import ForetreeError, GrammarError, brief
 from foretree.runtime.sampling.rules.verification import RULES
 
@@ -35,19 +35,22 @@ class Options:
     presence_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     logprobs: int | None = None
+    prompt_logprobs: int | None = None
     json_schema: str | None = None
     regex: str | None = None
     grammar: str | None = None
     tree: tuple[int, ...] | None = None
     verify: str = "keyed"
+    parallel_tool_calls: bool | None = None
+    inline_reasoning: bool = False
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any], vocabulary: int) -> "Options":
-        """Checks every option. None stands for the default."""
+    def parse(cls, given: Mapping[str, Any], vocabulary: int, others: Collection[str] = ()) -> "Options":
+        """Checks every option. None stands for the default. `others` are names that a slip may have meant."""
         names = [option.name for option in fields(cls)]
         if unknown := given.keys() - names:
             name = min(unknown)
-            close = difflib.get_close_matches(name, [*names, "drafter"], 1)
+            close = difflib.get_close_matches(name, [*names, *others], 1)
             raise ForetreeError(f"there is no option {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
         values = {name: _checked(name, value, vocabulary) for name, value in given.items() if value is not None}
         if len(constraints := [name for name in CONSTRAINTS if name in values]) > 1:
@@ -67,16 +70,8 @@ class Options:
         return self.verify == "keyed" or self.temperature == 0
 
     @property
-    def constrained(self) -> bool:
-        return self.json_schema is not None or self.regex is not None or self.grammar is not None
-
-    @property
     def penalizes(self) -> bool:
         return self.repetition_penalty != 1 or self.frequency_penalty != 0 or self.presence_penalty != 0
-
-    @property
-    def adjusts_logits(self) -> bool:
-        return self.penalizes or bool(self.logit_bias) or self.constrained
 
     @property
     def filters_tokens(self) -> bool:
@@ -99,7 +94,7 @@ def _checked(name: str, value: Any, vocabulary: int) -> Any:
             return real_number(name, value, 0.001, 1000)
         case "frequency_penalty" | "presence_penalty":
             return real_number(name, value, -2, 2)
-        case "logprobs":
+        case "logprobs" | "prompt_logprobs":
             return None if value is False else whole_number(name, 1 if value is True else value, 0, vocabulary)
         case "stop_token_ids":
             return frozenset(token_ids(name, value, vocabulary))
@@ -108,15 +103,13 @@ def _checked(name: str, value: Any, vocabulary: int) -> Any:
         case "logit_bias":
             return _logit_bias(value, vocabulary)
         case "json_schema" | "regex" | "grammar":
-            return _constraint(name, value)
+            return constraint_text(name, value)
         case "verify":
             return choice(name, value, ["keyed", *RULES])
         case "tree":
             return _tree_shape(value)
         case _:
-            if not isinstance(value, bool):
-                raise ForetreeError(f"{name} must be True or False, not {brief(value)}")
-            return value
+            return flag(name, value)
 
 
 def _stop_strings(value: object) -> tuple[object, ...]:
@@ -138,14 +131,14 @@ def _logit_bias(value: object, vocabulary: int) -> dict[int, float]:
     return checked
 
 
-def _constraint(name: str, value: object) -> str:
+def constraint_text(name: str, value: object) -> str:
     if name == "json_schema" and isinstance(value, Mapping):
         try:
             value = json.dumps(dict(value), allow_nan=False)
         except (TypeError, ValueError, RecursionError) as error:
             raise GrammarError(f"json_schema is not JSON: {error}") from error
     if not isinstance(value, str) or not value:
-        expected = "a dict or text" if name == "json_schema" else "text"
+        expected = "a Pydantic class, a dict or text" if name == "json_schema" else "text"
         raise GrammarError(f"{name} must be {expected}, not {brief(value)}")
     if len(value) > MAX_GRAMMAR:
         raise GrammarError(f"{name} has {len(value)} characters, more than the limit of {MAX_GRAMMAR}")

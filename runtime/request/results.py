@@ -1,7 +1,8 @@
 """What a request returns."""
 
-from dataclasses import dataclass
-from typing import Literal
+import json
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "cancelled"]
 Logprobs = list[dict[int, float]]
@@ -17,6 +18,14 @@ class Stats:
     first_token_seconds: float = 0.0
     seconds: float = 0.0
     drafter_failures: int = 0  # drafters that failed, and were dismissed from this request
+    reasoning_tokens: int = 0  # of the output, up to the end of its thought
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: dict[str, Any]
+    id: str = field(default="", compare=False)  # random, and named by the message that holds the call's result
 
 
 @dataclass(frozen=True)
@@ -28,6 +37,11 @@ class Chunk:
     logprobs: Logprobs | None
     finish_reason: FinishReason | None
     stats: Stats  # so far
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)  # each comes whole
+    parsed: Any = None  # in the last chunk
+    prompt_logprobs: Logprobs | None = None  # in the first
 
 
 @dataclass(frozen=True)
@@ -37,6 +51,25 @@ class Result:
     logprobs: Logprobs | None
     finish_reason: FinishReason
     stats: Stats
+    content: str = ""  # the text without its thought and its calls
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    parsed: Any = None  # a whole answer under `json_schema`
+    prompt_logprobs: Logprobs | None = None
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """For a chat's history, in OpenAI's shape."""
+        calls = [
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)},
+            }
+            for call in self.tool_calls
+        ]
+        optional = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.content} | {key: own for key, own in optional.items() if own}
 
 
 def result_of(chunks: list[Chunk]) -> Result:
@@ -48,4 +81,9 @@ def result_of(chunks: list[Chunk]) -> Result:
         logprobs=None if last.logprobs is None else [entry for chunk in chunks for entry in chunk.logprobs or []],
         finish_reason=last.finish_reason,
         stats=last.stats,
+        content="".join(chunk.content for chunk in chunks),
+        reasoning="".join(chunk.reasoning for chunk in chunks),
+        tool_calls=[call for chunk in chunks for call in chunk.tool_calls],
+        parsed=last.parsed,
+        prompt_logprobs=chunks[0].prompt_logprobs,
     )

@@ -4,16 +4,22 @@ import dataclasses
 import threading
 import time
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from foretree.runtime.cache.kv_cache import SequenceCache
 from foretree.runtime.request.options import Options
 from foretree.runtime.request.results import Chunk, FinishReason, Logprobs, Stats
 from foretree.runtime.sampling.sampler import Sampler
-from foretree.runtime.text.stream import TextStream
+from foretree.runtime.text.stream import TextStream, text_of
 
 if TYPE_CHECKING:  # llguidance is loaded on first use
     from foretree.runtime.sampling.grammar import Grammar
+
+
+class Output(NamedTuple):
+    chunk: Chunk
+    pieces: list[str | int]  # its text, with the special tokens that mark a thought or a call
+    length: int  # of the sequence at its end
 
 
 class Sequence:
@@ -40,17 +46,16 @@ class Sequence:
         self.finish_reason: FinishReason | None = None
         self.failure: BaseException | None = None
         self.abandoned = False  # by its reader
+        self.prefilled = 0  # tokens of the prompt, as of the last round that read some
+        self.prompt_logprobs: Logprobs | None = None if options.prompt_logprobs is None else []
         self._open_text, self._text, self._cancel = open_text, open_text(), cancel
         self._stop_tokens = options.stop_token_ids | frozenset(() if options.ignore_eos else end_tokens)
         self._limit = context if options.max_tokens is None else min(context, len(prompt) + options.max_tokens)
-        self._chunks: list[tuple[Chunk, int]] = []  # each with the count of tokens at its end
+        self._chunks: list[Output] = []
         self._taken = 0
         self._logprobs: Logprobs = []
         self._start = time.perf_counter()
-        if self.room == 0:
-            self._end_early("length")
-        elif grammar and grammar.complete:
-            self._end_early("stop")
+        self.end_if_nothing_is_left()
 
     @property
     def room(self) -> int:
@@ -60,6 +65,21 @@ class Sequence:
     @property
     def ended(self) -> bool:
         return self.finish_reason is not None or self.failure is not None
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether its grammar is satisfied, and no stop string has taken a part of that away."""
+        return self.grammar is not None and self.grammar.complete and not self._text.was_stopped
+
+    @property
+    def is_scoring(self) -> bool:
+        """Whether tokens of the prompt still need their log-probabilities."""
+        return self.prompt_logprobs is not None and len(self.prompt_logprobs) < self.prompt_length - 1
+
+    @property
+    def reusable(self) -> list[int]:
+        """The tokens that may come from the cache, since their logits are not needed."""
+        return self.tokens[: len(self.prompt_logprobs or []) if self.is_scoring else -1]
 
     @property
     def has_cache(self) -> bool:
@@ -89,7 +109,7 @@ class Sequence:
     def emit(self, drafted: int) -> None:
         """Ends a round: what was appended becomes a chunk."""
         if appended := len(self.tokens) - self._emitted:
-            stats = self.stats
+            stats, self.prefilled = self.stats, self.prompt_length
             stats.rounds += 1
             stats.drafted += drafted
             stats.accepted += appended - 1
@@ -97,12 +117,21 @@ class Sequence:
             stats.first_token_seconds = stats.first_token_seconds or stats.seconds
             self._add_chunk()
 
-    def take(self) -> Chunk:
+    def take(self) -> Output:
         """The next chunk, for the reader. After the last one that it got out, a failed sequence raises."""
         if not self.unread and self.failure:
             raise self.failure
         self._taken += 1
-        return self._chunks[self._taken - 1][0]
+        return self._chunks[self._taken - 1]
+
+    def end_if_nothing_is_left(self) -> None:
+        """Before its first token."""
+        if self.is_scoring or self._chunks:
+            return
+        if self.room == 0:
+            self._end_early("length")
+        elif self.grammar and self.grammar.complete:
+            self._end_early("stop")
 
     def end_if_cancelled(self) -> None:
         if not self.ended and (self.abandoned or (self._cancel and self._cancel.is_set())):
@@ -110,7 +139,7 @@ class Sequence:
 
     def roll_back(self) -> None:
         """To its last chunk, after a round that was cut off at any point."""
-        last = self._chunks[-1][0] if self._chunks else None
+        last = self._chunks[-1].chunk if self._chunks else None
         self.finish_reason, self._logprobs = last.finish_reason if last else None, []
         counts = last.stats if last else Stats()
         self.stats = dataclasses.replace(self.stats, rounds=counts.rounds, drafted=counts.drafted)
@@ -124,10 +153,11 @@ class Sequence:
         for token in output:
             self._text.add(token)
         self._text.take()
+        self.end_if_nothing_is_left()
 
     @property
     def _emitted(self) -> int:
-        return self._chunks[-1][1] if self._chunks else self.prompt_length
+        return self._chunks[-1].length if self._chunks else self.prompt_length
 
     def _end_early(self, reason: FinishReason) -> None:
         self.finish_reason = reason
@@ -137,4 +167,7 @@ class Sequence:
     def _add_chunk(self) -> None:
         logprobs, self._logprobs = None if self.options.logprobs is None else self._logprobs, []
         tokens, stats = self.tokens[self._emitted :], Stats(**vars(self.stats))  # faster than `replace`
-        self._chunks.append((Chunk(self._text.take(), tokens, logprobs, self.finish_reason, stats), len(self.tokens)))
+        text = text_of(pieces := self._text.take())
+        scores = None if self._chunks else self.prompt_logprobs
+        chunk = Chunk(text, tokens, logprobs, self.finish_reason, stats, content=text, prompt_logprobs=scores)
+        self._chunks.append(Output(chunk, pieces, len(self.tokens)))

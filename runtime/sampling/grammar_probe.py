@@ -47,11 +47,11 @@ else:
         signal.setitimer(signal.ITIMER_PROF, seconds)
 
 
-def translate(kind: str, source: str) -> str:
+def translate(kind: Any, source: str) -> str:
     """Into llguidance's own notation."""
     if kind == "json_schema":
         return llguidance.LLMatcher.grammar_from_json_schema(source, defaults=JSON_LAYOUT)
-    return llguidance.grammar_from("regex" if kind == "regex" else "grammar", source)
+    return llguidance.grammar_from(kind, source)
 
 
 def compile_grammar(tokenizer: llguidance.LLTokenizer, text: str) -> llguidance.LLMatcher:
@@ -65,6 +65,9 @@ def _report(*entry: str) -> None:
 def _probe(kind: str, source: str, tokenizer: llguidance.LLTokenizer) -> None:
     _report("compiling")
     _limit_time(COMPILE_SECONDS)
+    if kind == "each":  # of these JSON schemas: why it is refused, or nothing
+        texts = [translate("json_schema", json.dumps(schema)) for schema in json.loads(source)]
+        return _report("passed", *(compile_grammar(tokenizer, text).get_error() for text in texts))
     try:
         text = translate(kind, source)
     except (ValueError, RecursionError) as error:

@@ -27,6 +27,7 @@ class Sampler:
 
     def __init__(self, options: Options, prompt: Iterable[int], grammar: "Grammar | None" = None) -> None:
         self._options, self._grammar = options, grammar
+        self.adjusts_logits = bool(grammar or options.penalizes or options.logit_bias)
         self._filters = options.temperature, options.top_k, options.top_p, options.min_p
         self.restart(prompt, [])
         self._random = random.Random(options.seed % (1 << 64))
@@ -44,8 +45,7 @@ class Sampler:
 
     def choose(self, logits: Logits, noise: Logits | None) -> int:
         """`noise` is this position's, or None at temperature 0. Gives -1 for logits that are not finite."""
-        options = self._options
-        if options.adjusts_logits:
+        if self.adjusts_logits:
             logits = self._adjusted(logits)
             if self._grammar and logits.max() == -np.inf:
                 raise GrammarError("the output cannot go on under its grammar: logit_bias forbids all that it allows")
@@ -54,7 +54,7 @@ class Sampler:
     def distribution(self, logits: Logits, path: Sequence[int]) -> NDArray[np.float64] | None:
         """The distribution of `choose` if these further tokens had been emitted; None if no token is possible."""
         options = self._options
-        if options.adjusts_logits:
+        if self.adjusts_logits:
             logits = self._adjusted(logits, path)
         if not np.isfinite(peak := logits.max()):
             return None

@@ -7,6 +7,7 @@ from foretree.runtime.engines.base import Engine
 from foretree.runtime.errors import GrammarError
 from foretree.runtime.execution.buckets import BucketedGraph
 from foretree.runtime.execution.runner import ModelRunner
+from foretree.runtime.request.sequence import Sequence
 from foretree.runtime.sampling.noise import Noise
 from foretree.runtime.sampling.rules.sampled_round import SampledRound
 from foretree.runtime.sampling.sampler import top_logprobs
@@ -48,6 +49,13 @@ class Verifier:
             paths[root] = self._append(root, choices, rows)
         return paths
 
+    def score_prompt(self, sequence: Sequence, rows: range) -> None:
+        """These rows of the logits are those of the tokens that follow the sequence's cache."""
+        scores, wanted, start = sequence.prompt_logprobs, sequence.options.prompt_logprobs, sequence.cache.length
+        assert scores is not None and wanted is not None
+        following = zip(rows, sequence.tokens[start + 1 :], strict=False)
+        scores[start:] = [top_logprobs(self._finite_logits(row), token, wanted) for row, token in following]
+
     def _by_graph(self, graph: BucketedGraph, rows: Rows) -> list[tuple[Node, int]]:
         """For all trees at once, on the device."""
         buffers, nodes = graph.buffers, list(rows)
@@ -71,7 +79,7 @@ class Verifier:
         while node is not None and node in rows:
             sequence = node.sequence
             noise = self._noise.at(sequence, node.position + 1) if sequence.options.temperature else None
-            if sequence.options.adjusts_logits:  # which could hide a NaN
+            if sequence.sampler.adjusts_logits:  # which could hide a NaN
                 self._target.require_finite(rows[node], 0)
             if (token := sequence.sampler.choose(self._logits.fetch(rows[node]), noise)) < 0:
                 raise self._target.not_finite()
@@ -100,4 +108,4 @@ class Verifier:
 
 
 def _suits_graph(root: Node) -> bool:
-    return not (root.sequence.options.adjusts_logits or root.sequence.options.filters_tokens)
+    return not (root.sequence.sampler.adjusts_logits or root.sequence.options.filters_tokens)

@@ -7,6 +7,7 @@ INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 CHARACTER_TOKENS = 4  # that one character can span
 MAX_WAITING = 32  # tokens that end in no whole character
 SURROGATES = re.compile("[\ud800-\udfff]")
+MARK = re.compile("([\ud800-\udfff]{2})")
 
 
 class TextStream:
@@ -21,12 +22,12 @@ class TextStream:
         stops: Collection[str],
         special: Mapping[str, int],
     ) -> None:
-        """`special` holds the special tokens that the stop strings name, by their text."""
+        """`special` holds the special tokens that a stop string names or that a parser needs, by their text."""
         self._decode, self._spell, self._silent = decode, spell, silent
         # Such a token goes into the pending text as two surrogates, which no decoded text holds.
         self._marks = {token: chr(0xD800 + (token >> 10)) + chr(0xDC00 + (token & 1023)) for token in special.values()}
         self._stops = [stop for stop in stops if not SURROGATES.search(stop)]
-        if special:
+        if special and stops:
             named = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))))
             self._stops += [named.sub(lambda found: self._marks[special[found[0]]], stop) for stop in self._stops]
         self._window = [token for token in lead[-CHARACTER_TOKENS:] if not silent(token)]
@@ -35,7 +36,7 @@ class TextStream:
         self._settled = len(self._window)  # tokens of the window whose text is known
         self._known = decode(self._window)  # the start of the window's text, which is accounted for
         self._pending = ""  # decoded, and not yet taken
-        self._ended = False
+        self._ended = self.was_stopped = False
 
     def add(self, token: int) -> bool:
         """Returns whether a stop string has appeared."""
@@ -61,12 +62,15 @@ class TextStream:
         self._ended = True
         return self._cut_at_stop(self._pending)
 
-    def take(self) -> str:
-        """The text so far, less any ending that may turn out to begin a stop string."""
+    def take(self) -> list[str | int]:
+        """The text so far, less any ending that may turn out to begin a stop string. A `special` token is its id."""
         pending = self._pending
-        held = 0 if self._ended else max((_overlap(pending, stop) for stop in self._stops), default=0)
+        held = 0 if self._ended else max((overlap(pending, stop) for stop in self._stops), default=0)
         text, self._pending = pending[: len(pending) - held], pending[len(pending) - held :]
-        return SURROGATES.sub("", text) if self._marks else text
+        return [
+            (ord(piece[0]) - 0xD800 << 10) + ord(piece[1]) - 0xDC00 if at % 2 else piece
+            for at, piece in enumerate(MARK.split(text))
+        ]
 
     def _new_text(self) -> str:
         text = self._decode(self._window)
@@ -92,11 +96,15 @@ class TextStream:
 
     def _cut_at_stop(self, text: str) -> bool:
         if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self._pending, self._ended = text[: min(found)], True
+            self._pending, self._ended, self.was_stopped = text[: min(found)], True, True
         return bool(found)
 
 
-def _overlap(text: str, stop: str) -> int:
+def text_of(pieces: list[str | int]) -> str:
+    return "".join([piece for piece in pieces if isinstance(piece, str)])
+
+
+def overlap(text: str, stop: str) -> int:
     """The length of the longest ending of the text that begins the stop string."""
     at = max(0, len(text) - len(stop) + 1)
     while (at := text.find(stop[0], at)) >= 0 and not stop.startswith(text[at:]):

@@ -2,24 +2,35 @@
 
 import re
 import secrets
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import tokenizers
 
 from foretree.runtime.bundle.manifest import Text
-from foretree.runtime.checks import choice, list_of, token_ids
-from foretree.runtime.errors import ContextLengthError, ForetreeError, brief
+from foretree.runtime.chat import repairs
+from foretree.runtime.chat.forms import MARKUP
+from foretree.runtime.chat.framing import Framing
+from foretree.runtime.chat.messages import Message, is_message, parse_message
+from foretree.runtime.chat.syntax import TAIL, Opening
+from foretree.runtime.chat.template import ChatTemplates, Conversation
+from foretree.runtime.checks import list_of, token_ids
+from foretree.runtime.errors import ContextLengthError, ForetreeError
+from foretree.runtime.text import infill
 from foretree.runtime.text.spelling import Speller
 from foretree.runtime.text.stream import TextStream
-from foretree.runtime.text.template import render_chat
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
-MAX_NESTING = 64
 MAX_CHARACTERS = 16 << 20
 PIECE = 16384  # characters that take a few milliseconds to tokenize
 TOKENS_PER_CUT = 128  # more than cutting a text can add to its count, even through a long special token
+PLAIN = Framing()
+
+
+class Encoded(NamedTuple):
+    ids: list[int]
+    opening: Opening | None  # of a chat
 
 
 class Tokenizer:
@@ -33,32 +44,40 @@ class Tokenizer:
         self._special_ids = {token.content: index for index, token in self._special.items()}
         longest_first = sorted(self._special_ids, key=len, reverse=True)
         self._special_text = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._markup = {text: index for text, index in self._special_ids.items() if len(text) > 2 and text in MARKUP}
+        self._templates = ChatTemplates(settings, {token.content for token in added.values()})
         self._nonce = secrets.token_hex(16)
         self._literal: tuple[tokenizers.Tokenizer, dict[int | None, int]] | None = None  # made on first use
 
     def encode(
-        self, prompt: object, tools: object = None, template_arguments: object = None, context: int | None = None
-    ) -> tuple[list[int], bool]:
-        """The ids, and whether the prompt is a chat. With a `context`, one that is empty or too long is refused."""
-        chat = False
+        self, prompt: object, framing: Framing = PLAIN, context: int | None = None, add_special_tokens: bool = True
+    ) -> Encoded:
+        """With a `context`, a prompt that is empty or too long is refused."""
+        opening = None
         if isinstance(prompt, str):
-            ids = _encode_text(self._tokenizer, prompt, True, context) if prompt else []
+            ids = _encode_text(self._tokenizer, prompt, add_special_tokens, context) if prompt else []
         else:
             items = list_of("prompt", prompt, "chat messages or token ids, or else text")
-            if chat := bool(items) and isinstance(items[0], Mapping):
-                ids = self._encode_chat(_chat_variables(items, tools, template_arguments), context)
+            if items and is_message(items[0]):
+                ids, opening = self._encode_chat(list(map(parse_message, items)), framing, context)
             else:
                 require_fit(len(items), context)  # before each is checked
                 ids = token_ids("the prompt", items, self._vocabulary)
-        require_fit(len(ids), context)
-        if not chat and (tools or template_arguments):
-            raise ForetreeError("tools and chat_template_kwargs go with chat messages, not with text or token ids")
-        if ids and max(ids) >= self._vocabulary:
-            text = self._tokenizer.id_to_token(max(ids))
-            raise ForetreeError(
-                f"the prompt holds the token {text!r}, which the model's {self._vocabulary} do not include"
-            )
-        return ids, chat
+        if not opening:
+            framing.require_none()
+        return Encoded(self._checked(ids, context), opening)
+
+    def encode_infill(self, before: object, after: object, context: int) -> tuple[list[int], set[int]]:
+        """The prompt for the text between these two, and the tokens that end it."""
+        if not isinstance(before, str) or not isinstance(after, str):
+            raise ForetreeError("suffix must be text, and goes with a prompt that is text")
+        if (form := infill.infill_form(self._tokenizer.token_to_id)) is None:
+            if after:
+                raise ForetreeError("suffix needs a model with fill-in tokens, such as <|fim_middle|>: this has none")
+            return self.encode(before, context=context).ids, set()
+        ids, _ = self._encode_framed([before, after], lambda sides: form.write(*sides), True, context)
+        ends = map(self._tokenizer.token_to_id, [*form, *infill.ENDS])
+        return self._checked(ids, context), {token for token in ends if token is not None}
 
     def as_question(self, prompt: str | list[Any]) -> str | list[Any]:
         """Text becomes a user's message, if the model chats."""
@@ -72,55 +91,69 @@ class Tokenizer:
     def decode(self, tokens: list[int], skip_special_tokens: bool = False) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=skip_special_tokens))
 
-    def stream(self, lead: Sequence[int], stops: Collection[str]) -> TextStream:
-        """A stream of the text that continues the tokens `lead`."""
+    def stream(self, lead: Sequence[int], stops: Collection[str], markup: bool = False) -> TextStream:
+        """A stream of the text that continues the tokens `lead`. With `markup`, it keeps a reply's tags."""
         named = {text: self._special_ids[text] for stop in stops for text in self._special_text.findall(stop)}
-        return TextStream(self._tokenizer.decode, self.spelling, self._is_silent, lead, stops, named)
+        kept = named | self._markup if markup else named
+        return TextStream(self._tokenizer.decode, self.spelling, self._is_silent, lead, stops, kept)
 
     def _is_silent(self, token: int) -> bool:
         return token in self._special or self._tokenizer.id_to_token(token) is None
 
-    def _template_for(self, given: dict[str, Any]) -> str:
-        """As transformers chooses among named templates."""
-        settings = self._settings
-        named = settings.named_templates | ({"default": settings.chat_template} if settings.chat_template else {})
-        if settings.named_templates and (wanted := given.get("chat_template")) is not None:
-            return named[choice("chat_template", wanted, named)]
-        if given.get("tools") is not None and "tool_use" in named:
-            return named["tool_use"]
-        if settings.chat_template is not None:
-            return settings.chat_template
-        if named:
-            raise ForetreeError(f"this model has no default chat template: set chat_template to one of {list(named)}")
-        raise ForetreeError("this model has no chat template: pass the prompt as text")
+    def _checked(self, ids: list[int], context: int | None) -> list[int]:
+        require_fit(len(ids), context)
+        if ids and max(ids) >= self._vocabulary:
+            text = self._tokenizer.id_to_token(max(ids))
+            raise ForetreeError(
+                f"the prompt holds the token {text!r}, which the model's {self._vocabulary} do not include"
+            )
+        return ids
 
-    def _encode_chat(self, given: dict[str, Any], context: int | None) -> list[int]:
-        """Special-token text in a message stays text: it is hidden while the template adds the real special tokens."""
+    def _encode_chat(self, messages: list[Message], framing: Framing, context: int | None) -> Encoded:
+        uses_tools = framing.tools is not None or any("tool_calls" in message for message in messages)
+        template = self._templates.choose(framing.template_arguments.get("chat_template"), uses_tools)
+        conversation = Conversation(
+            repairs.with_note(messages, framing.note),
+            None if framing.tools is None else [tool.listing for tool in framing.tools],
+            [tool.definition for tool in framing.tools or []],
+            framing.template_arguments,
+            framing.next_step,
+        )
+        render = template.render_unfinished if framing.continues else template.render
+        ids, text = self._encode_framed(list(conversation), lambda parts: render(Conversation(*parts)), False, context)
+        begun = messages[-1]["content"] if framing.continues else None
+        if begun and not text[-1:].isspace():  # the template has trimmed it
+            begun = begun.rstrip()
+        return Encoded(ids, Opening(template, text[-TAIL:], begun))
+
+    def _encode_framed(
+        self, given: Any, frame: Callable[[Any], str], add_special_tokens: bool, context: int | None
+    ) -> tuple[list[int], str]:
+        """Special-token text in what is given stays text: it is hidden while the frame adds the real special tokens."""
         hidden: list[str] = []
-        variables = {**self._settings.special_tokens, **self._hide_special_text(given, hidden, 0)}
-        text = render_chat(self._template_for(given), variables)
+        framed = frame(self._hide_special_text(given, hidden))
         if not hidden:
-            return _encode_text(self._tokenizer, text, False, context)
+            return _encode_text(self._tokenizer, framed, add_special_tokens, context), framed
         literal, real_ids = self._literal = self._literal or self._literal_tokenizer()
-        text = self._special_text.sub(lambda found: self._alias(self._special_ids[found[0]]), text)
+        text = self._special_text.sub(lambda found: self._alias(self._special_ids[found[0]]), framed)
         text = re.sub(rf"{self._nonce}h(\d+)h", lambda found: hidden[int(found[1])], text)
-        return [real_ids.get(token, token) for token in _encode_text(literal, text, False, context)]
+        return [
+            real_ids.get(token, token) for token in _encode_text(literal, text, add_special_tokens, context)
+        ], framed
 
-    def _hide_special_text(self, value: Any, hidden: list[str], depth: int) -> Any:
+    def _hide_special_text(self, value: Any, hidden: list[str]) -> Any:
         def hide(found: re.Match[str]) -> str:
             hidden.append(found[0])
             return f"{self._nonce}h{len(hidden) - 1}h"
 
         def inner(item: Any) -> Any:
-            return self._hide_special_text(item, hidden, depth + 1)
+            return self._hide_special_text(item, hidden)
 
-        if depth > MAX_NESTING:
-            raise ForetreeError(f"a chat message is nested more than {MAX_NESTING} deep")
         if isinstance(value, str):
             return self._special_text.sub(hide, value)
-        if isinstance(value, Mapping):
+        if isinstance(value, dict):
             return {inner(key): inner(item) for key, item in value.items()}
-        return [inner(item) for item in value] if isinstance(value, list | tuple) else value
+        return list(map(inner, value)) if isinstance(value, list) else value
 
     def _alias(self, token: int | None) -> str:
         return f"<{self._nonce}s{token}>"
@@ -171,29 +204,3 @@ def _refuse_if_far_too_long(tokenizer: tokenizers.Tokenizer, text: str, context:
         least += len(tokenizer.encode(text[start : start + PIECE], add_special_tokens=False)) - TOKENS_PER_CUT
         if least > context and start + PIECE < len(text):
             raise ContextLengthError(f"the prompt has over {least} tokens, more than the context of {context}")
-
-
-def _chat_variables(messages: list[object], tools: object, arguments: object) -> dict[str, Any]:
-    if arguments is None:
-        arguments = {}
-    if not isinstance(arguments, Mapping) or not all(isinstance(name, str) for name in arguments):
-        raise ForetreeError(f"chat_template_kwargs must be a dict with names as keys, not {brief(arguments)}")
-    variables = {**arguments, "messages": list(map(_checked_message, messages))}
-    if tools is not None:
-        variables["tools"] = list_of("tools", tools, "JSON schemas of functions")
-        if not all(isinstance(tool, Mapping) for tool in variables["tools"]):
-            raise ForetreeError(f"tools must be a list of JSON schemas of functions, not {brief(tools)}")
-    return variables
-
-
-def _checked_message(message: object) -> dict[str, Any]:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise ForetreeError(f"a chat message must be a dict with a role and content, not {brief(message)}")
-    content = message.get("content")
-    if isinstance(content, list):
-        if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
-            raise ForetreeError(f"only text is supported in a message's content, not {brief(content)}")
-        return {**message, "content": "".join(part["text"] for part in content)}
-    if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
-        raise ForetreeError(f"a chat message's content must be text, not {brief(content)}")
-    return dict(message)

@@ -1,14 +1,16 @@
 """Foretree: export a language model once, then decode faster with the same text."""
 
+from foretree.runtime.chat.session import Chat
 from foretree.runtime.drafters.base import Drafter
 from foretree.runtime.errors import ContextLengthError, EngineError, ForetreeError, GrammarError
 from foretree.runtime.model import Model, ModelInfo, load
 from foretree.runtime.request.builder import GenerateOptions
-from foretree.runtime.request.results import Chunk, Result, Stats
+from foretree.runtime.request.results import Chunk, Result, Stats, ToolCall
 from foretree.runtime.tree import Node
 from foretree.version import __version__
 
 __all__ = [
+    "Chat",
     "Chunk",
     "ContextLengthError",
     "Drafter",
@@ -21,6 +23,7 @@ __all__ = [
     "Node",
     "Result",
     "Stats",
+    "ToolCall",
     "__version__",
     "load",
 ]

@@ -9,6 +9,8 @@ from foretree.export.checkpoint.files import Checkpoint
 from foretree.export.checkpoint.text import read_text_settings
 from foretree.export.checkpoint.tokenizer import read_tokenizer
 from foretree.runtime.bundle.manifest import Text
+from foretree.runtime.chat.framing import Framing
+from foretree.runtime.text.stream import text_of
 from foretree.runtime.text.tokenizer import Tokenizer
 from support import PROMPT, SPECIAL, TEMPLATE, tiny_tokenizer
 
@@ -51,9 +53,9 @@ def streamed(stream, tokens, chooser):
         if stream.add(token):
             break
         if chooser.random() < 0.5:
-            pieces.append(stream.take())
+            pieces.append(text_of(stream.take()))
     stream.finish()
-    return [*pieces, stream.take()]
+    return [*pieces, text_of(stream.take())]
 
 
 @pytest.mark.parametrize(
@@ -68,7 +70,7 @@ def streamed(stream, tokens, chooser):
 )
 def test_chat_ids_equal_those_of_transformers(theirs, template):
     expected = theirs.apply_chat_template(CHAT, chat_template=template, add_generation_prompt=True)["input_ids"]
-    assert ours_for(theirs, template).encode(CHAT) == (expected, True)
+    assert ours_for(theirs, template).encode(CHAT).ids == expected
 
 
 def test_a_bundle_keeps_the_checkpoints_tokenizer(model, checkpoint):
@@ -211,6 +213,6 @@ def test_a_real_template_with_tools_and_arguments():
         expected = theirs.apply_chat_template(messages, tools=given, add_generation_prompt=True, **arguments)[
             "input_ids"
         ]
-        assert ours.encode(messages, given, arguments)[0] == expected
+        assert ours.encode(messages, Framing.parse({"tools": given, "chat_template_kwargs": arguments})).ids == expected
         rendered.add(tuple(expected))
     assert len(rendered) == 3

@@ -25,7 +25,7 @@ MOST_INLINE_TOKENS, CATCH_UP_TOKENS = 64, 1024  # of a prompt that a drafting st
 FIRST_TOKEN_SECONDS = 5e-6  # to index, until it has been timed
 
 
-class _AutomatonDrafter(Drafter):
+class AutomatonDrafter(Drafter):
     even_odds_length: float  # of a match, in a text that has copied nothing lately
     shortest = 1
 
@@ -62,7 +62,7 @@ class _AutomatonDrafter(Drafter):
         return [(token, confidence * share) for token, share in automaton.continuations(match, BRANCHES)]
 
 
-class SuffixDrafter(_AutomatonDrafter):
+class SuffixDrafter(AutomatonDrafter):
     """Looks in the request's own prompt and output."""
 
     name = "suffix"
@@ -107,7 +107,7 @@ class SuffixDrafter(_AutomatonDrafter):
         return automaton, automaton.ending()
 
 
-class HistoryDrafter(_AutomatonDrafter, LearningDrafter):
+class HistoryDrafter(AutomatonDrafter, LearningDrafter):
     """Looks in the outputs of earlier requests."""
 
     name = "history"

@@ -10,6 +10,7 @@ from foretree.bench.machine import describe_machine
 from foretree.bench.runs import Branch, Run, Variant
 from foretree.bench.timing import time_passes
 from foretree.runtime.model import Model, internals_of
+from foretree.runtime.text.stream import text_of
 
 ROW_COUNTS = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32]
 HUES = [145, 32, 215, 300, 0, 60, 180, 260, 95, 335]
@@ -62,7 +63,7 @@ def _passage(model: Model, run: Run) -> dict[str, Any]:
 
     def piece(token: int, drafter: str) -> tuple[str, str]:
         stream.add(token)
-        return stream.take(), drafter
+        return text_of(stream.take()), drafter
 
     rounds: list[dict[str, Any]] = [{"tree": None, "pieces": [piece(token, "") for token in run.result.tokens[:1]]}]
     for tree, emitted in run.rounds:
