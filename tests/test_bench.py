@@ -14,6 +14,7 @@ import scipy.stats
 from foretree import ForetreeError, __version__
 from foretree.bench.prompts import read_cases, spread
 from foretree.bench.spread import interval, verdict
+from foretree.runtime.engines.cores import default_threads
 from foretree.runtime.engines.cpu import instruction_set
 from foretree.runtime.model import internals_of
 from foretree.runtime.sampling.rules.verification import RULES
@@ -184,8 +185,29 @@ def test_noise_and_trifles_are_ties():
     assert [verdict(*case) for case in cases] == ["tie", "tie", "faster", "slower"]
 
 
+def test_inspect_opens_with_a_summary(run, own_bundle, model, monkeypatch):
+    def summary():
+        status, out, _ = run("inspect", own_bundle)
+        assert status == 0
+        return dict(re.fullmatch(r"([\w ]+): +(.+)", line).groups() for line in out.splitlines())
+
+    facts, size = summary(), sum(path.stat().st_size for path in own_bundle.rglob("*") if path.is_file())
+    assert next(iter(facts)) == "model" and facts["model"].startswith(model.info.name)
+    assert facts["size"].startswith(f"{size / 1e6:.1f} MB") and f"{model.context} tokens" in facts["memory"]
+    assert (facts["sampling"], facts["reasoning"], facts["kernels"]) == ("greedy", "none", model.info.instruction_set)
+    assert "tagged JSON" in facts["tools"] and facts["this CPU"].startswith(f"{cpu_name()}, {default_threads()} thread")
+
+    document = json.loads((own_bundle / "manifest.json").read_text())
+    document["text"] = {"defaults": {"temperature": 0.6, "top_k": 20}}
+    (own_bundle / "manifest.json").write_text(json.dumps(document))
+    monkeypatch.setattr("foretree.kernels.library_path", lambda: None)
+    facts = summary()
+    assert facts["sampling"] == "temperature 0.6, top_k 20"
+    assert "no chat template" in facts["tools"] and "no compiled kernels" in facts["kernels"]
+
+
 def test_inspect(run, own_bundle, model, monkeypatch):
-    status, out, _ = run("inspect", own_bundle, "--verify")
+    status, out, _ = run("inspect", own_bundle, "--verify", "--ports")
     assert status == 0 and "[picked, 300]" in out and "match their hashes" in out
     caches = [
         tensor.size for runner in internals_of(model).runners.values() for tensor in runner.kv_cache.tensors.values()

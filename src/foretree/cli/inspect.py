@@ -1,45 +1,105 @@
-"""List a bundle's graphs, shapes and memory."""
+"""Describe a bundle: its model, size, memory and abilities, and how it would run here."""
 
 import argparse
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
+from foretree.cli.loading import add_bundle_arguments, find_bundle
 from foretree.cli.tables import print_table
 from foretree.runtime.bundle.bundle import Bundle
-from foretree.runtime.bundle.manifest import Lowering, Manifest, Tensor
+from foretree.runtime.bundle.manifest import LOWERINGS, MANIFEST, TOKENIZER, Lowering, Manifest, ModelSpec, Tensor
 from foretree.runtime.cache.kv_cache import bytes_per_sequence
-from foretree.runtime.checks import path_of, whole_number
+from foretree.runtime.chat.template import describe_template
+from foretree.runtime.checks import whole_number
+from foretree.runtime.engines.cores import default_threads
+from foretree.runtime.engines.cpu import instruction_set
+from foretree.runtime.errors import ForetreeError
+from foretree.runtime.system import cpu_name
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("bundle", help="a bundle's folder")
+    add_bundle_arguments(parser)
     parser.add_argument("--context", type=int, metavar="N", help="for the memory figures (default: the bundle's)")
+    parser.add_argument("--ports", action="store_true", help="also list the buckets, and each graph's ports")
     parser.add_argument("--verify", action="store_true", help="check the hash of every file, and the manifest's")
     parser.add_argument("--json", action="store_true", help="print the manifest and the memory figures as JSON")
 
 
 def run(args: argparse.Namespace) -> None:
-    bundle = Bundle(path_of("bundle", args.bundle), verify=args.verify)
+    bundle = Bundle(find_bundle(args), verify=args.verify)
     manifest, most = bundle.manifest, bundle.manifest.target.context
     context = most if args.context is None else whole_number("context (for this bundle)", args.context, 1, most)
     memory = {name: _memory(manifest, lowering, context) for name, lowering in manifest.lowerings.items()}
     if args.json:
         print(json.dumps(manifest.model_dump(by_alias=True, exclude_unset=True) | {"memory": memory}, indent=1))
         return
-    print(f"format {manifest.format}, from {manifest.written_by}: {manifest.quant} for {', '.join(manifest.backends)}")
-    for role, spec in ("target", manifest.target), ("draft", manifest.draft):
-        if spec is manifest.draft and spec and spec.is_self:
-            verdict = "" if spec.pays else ", which does not pay, so auto leaves it off"
-            print(f"draft: the target itself ({spec.kind}){verdict}")
-        elif spec:
-            print(
-                f"{role}: {spec.source} ({spec.architecture}, {spec.parameters / 1e6:,.0f}M parameters, "
-                f"layers {spec.layers}, vocabulary {spec.vocabulary}, context {spec.context})"
-            )
+    for label, fact in _summary(bundle, memory):
+        print(f"{label + ':':<12} {fact}")
+    if args.ports:
+        _print_graphs(manifest)
+    if args.verify:
+        print(f"\nAll {len(manifest.files)} files match their hashes.")
+        if not bundle.has_checksum:
+            print("Its manifest has no checksum, so only the offsets of its weights could be checked.")
+
+
+def _summary(bundle: Bundle, memory: dict[str, dict[str, Any]]) -> Iterator[tuple[str, str]]:
+    manifest, draft = bundle.manifest, bundle.manifest.draft
+    yield "model", _model(manifest.target)
+    if draft and draft.is_self:
+        verdict = "" if draft.pays else ", which does not pay, so auto leaves it off"
+        yield "draft", f"the target itself ({draft.kind}){verdict}"
+    else:
+        yield "draft", _model(draft) if draft else "no model or head; only the drafters that need no weights"
+    size = sum(file.size for file in manifest.files.values()) + (bundle.folder / MANIFEST).stat().st_size
+    yield "size", f"{_megabytes(size)} on disk, " + ("not quantized" if manifest.quant == "none" else manifest.quant)
+    for name, own in memory.items():
+        users = ", ".join(backend for backend in manifest.backends if LOWERINGS[backend] == name)
+        where = f"on {users or name}, " if len(memory) > 1 else ""
+        cache = f"{_megabytes(own['cache'])} of cache for each sequence of {own['context']:,} tokens"
+        yield "memory", f"{where}{_megabytes(own['weights'])} of weights, and {cache}"
+    yield "sampling", _sampling(manifest.text.defaults)
+    if abilities := describe_template(manifest.text, (bundle.folder / TOKENIZER).read_text("utf-8")):
+        yield from (("tools", abilities.tools), ("reasoning", abilities.reasoning))
+    else:
+        yield "tools", "none: the model has no chat template, so it only continues text"
+    threads = default_threads()
+    yield "this CPU", f"{cpu_name()}, {threads} thread{'s' * (threads > 1)}"
+    yield "kernels", _kernels(manifest)
     if manifest.revisions:
-        print(f"hub commits: {', '.join(f'{role} {commit}' for role, commit in manifest.revisions.items())}")
-    print(f"buckets: {', '.join(map(str, manifest.buckets))}; warm tables: {'yes' if manifest.drafter_state else 'no'}")
+        yield "hub commits", ", ".join(f"{role} {commit}" for role, commit in manifest.revisions.items())
+    origin = f"format {manifest.format}, from {manifest.written_by}, for {', '.join(manifest.backends)}"
+    yield "bundle", f"{bundle.folder} ({origin}, {'with' if manifest.drafter_state else 'no'} warm tables)"
+
+
+def _model(spec: ModelSpec) -> str:
+    return (
+        f"{spec.source} ({spec.architecture}, {spec.parameters / 1e6:,.0f}M parameters, "
+        f"layers {spec.layers}, vocabulary {spec.vocabulary}, context {spec.context})"
+    )
+
+
+def _sampling(defaults: dict[str, int | float]) -> str:
+    settings = [f"{name} {value:g}" for name, value in defaults.items()]
+    return ", ".join(settings if defaults.get("temperature") else ["greedy", *settings])
+
+
+def _kernels(manifest: Manifest) -> str:
+    try:
+        name = instruction_set()
+    except ForetreeError as error:
+        return f"none: {error}"
+    return name if "cpu" in manifest.lowerings else f"{name}, unused: the bundle was not exported for cpu"
+
+
+def _megabytes(size: int) -> str:
+    return f"{size / 1e6:,.1f} MB"
+
+
+def _print_graphs(manifest: Manifest) -> None:
+    print(f"\nbuckets: {', '.join(map(str, manifest.buckets))}")
     for name, lowering in manifest.lowerings.items():
         print(f"\n{name} graphs" + (f", in {lowering.precision}" if lowering.precision else ""))
         lines = []
@@ -49,15 +109,6 @@ def run(args: argparse.Namespace) -> None:
             ]
             lines += [["" if at else title, *port] for at, port in enumerate(ports)]
         print_table(lines, left=5)
-        own = memory[name]
-        print(
-            f"memory: weights {own['weights'] / 1e6:,.1f} MB, and for each sequence a KV cache of "
-            f"{own['cache'] / 1e6:,.1f} MB at a context of {context}"
-        )
-    if args.verify:
-        print(f"\nAll {len(manifest.files)} files match their hashes.")
-        if not bundle.has_checksum:
-            print("Its manifest has no checksum, so only the offsets of its weights could be checked.")
 
 
 def _ports(tensors: dict[str, Tensor]) -> list[list[str]]:
