@@ -87,6 +87,11 @@ def test_a_silent_pipe_is_reported_and_a_slow_one_awaited(reading, monkeypatch, 
         assert reading(stdin, *flags) == (True, "")
 
 
+def test_a_closed_standard_error(run, bundle, monkeypatch):
+    monkeypatch.setattr("sys.stderr", None)
+    assert run("generate", bundle, PROMPT, "--regex", "fine")[:2] == (0, "fine\n")
+
+
 def test_a_schema_may_be_inline(run, bundle, tmp_path, monkeypatch):
     long = f' {{"const": [1, 2], "description": "{"x" * 300}"}}'
     assert run("generate", bundle, PROMPT, "--json-schema", long) == (0, "[1, 2]\n", "")
@@ -114,6 +119,11 @@ def test_chat_forgets_old_turns_when_the_context_is_full(run, bundle):
     assert status == 0 and "context is full" in err
 
 
+def test_a_piped_chat_sends_other_slashes_and_ends_at_an_error(run, bundle):
+    status, out, err = run("chat", bundle, "--regex", "ok", stdin=f"/help\n/think\n{'x' * 999}\nunread".encode())
+    assert (status, out, err.count("\n")) == (1, "ok\nok\n", 1) and "tokens" in err
+
+
 def test_a_hub_name_is_exported_once(run, checkpoint, monkeypatch, tmp_path):
     fetched = []
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: fetched.append(name) or checkpoint)
@@ -123,6 +133,7 @@ def test_a_hub_name_is_exported_once(run, checkpoint, monkeypatch, tmp_path):
         assert (model.info.name, model.info.revision) == ("someone/tiny", checkpoint.name)
     assert f"hub commits: target {checkpoint.name}\n" in run("inspect", cached)[1]
     fetched.clear()
+    assert run("inspect", "someone/tiny") == run("inspect", cached)
     assert (run("generate", "someone/tiny", PROMPT, "--max-tokens", 5), fetched) == ((0, first[1], ""), [])
 
 
@@ -217,6 +228,7 @@ def test_missing_kernels_are_named_before_anything_is_downloaded(run, monkeypatc
         (["bench", "BUNDLE", "--limit", "1", "--drafter", "suffix", "--verify", "block"], "not exact"),
         (["bench", "BUNDLE", "--report", "absent/page.html"], "cannot write the report"),
         (["inspect", "absent"], "no bundle"),
+        (["inspect", "BUNDLE", "--draft", "off"], "--draft goes with a hub name"),
         (["serve", "BUNDLE", "--port", "70000"], "--port"),
         (["serve", "BUNDLE", "--allow-origin", "example.org"], "--allow-origin"),
         ([], "required"),

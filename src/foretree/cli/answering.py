@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from foretree.cli.screen import Painter, Progress, is_terminal, note
 from foretree.runtime.errors import ForetreeError, brief
 from foretree.runtime.request.options import MAX_GRAMMAR
 from foretree.runtime.request.results import Chunk
@@ -53,7 +54,8 @@ def add_sampling_arguments(parser: argparse.ArgumentParser) -> "argparse._Argume
 
 
 def options_of(args: argparse.Namespace) -> dict[str, Any]:
-    return sampling_of(args) | {"drafter": args.drafter.split(","), "verify": args.verify}
+    shown = {"progress": Progress()} if is_terminal(sys.stderr) else {}
+    return sampling_of(args) | {"drafter": args.drafter.split(","), "verify": args.verify} | shown
 
 
 def sampling_of(args: argparse.Namespace) -> dict[str, Any]:
@@ -67,14 +69,17 @@ def sampling_of(args: argparse.Namespace) -> dict[str, Any]:
     return options | {"logit_bias": dict(args.logit_bias or [])}
 
 
-def print_answer(chunks: Iterable[Chunk], show_stats: bool) -> str:
-    """Prints text as it comes, and returns it."""
-    received = []
+def print_answer(chunks: Iterable[Chunk], show_stats: bool, progress: Progress | None) -> None:
+    """Prints text as it comes. `progress` is the request's own."""
+    painter, progress, received = Painter() if is_terminal(sys.stdout) else None, progress or Progress(), []
+    progress.restart()
     try:
         for chunk in chunks:
-            print(chunk.text, end="", flush=True)
+            progress.erase()
+            print(painter.paint(chunk) if painter else chunk.text, end="", flush=True)
             received.append(chunk)
     finally:
+        progress.erase()
         if received:
             print(flush=True)
     if show_stats:
@@ -83,8 +88,7 @@ def print_answer(chunks: Iterable[Chunk], show_stats: bool) -> str:
         if stats.rounds > 1:
             rate = (count - 1) / (stats.seconds - stats.first_token_seconds)
             report += f" at {rate:.1f} a second, {(count - 1) / (stats.rounds - 1):.2f} a round"
-        print(f"[{report}]", file=sys.stderr)
-    return "".join(chunk.text for chunk in received)
+        note(report)
 
 
 def _schema(given: str) -> str:

@@ -1,70 +1,100 @@
 """Talk with a model in the terminal."""
 
 import argparse
-import importlib
+import os
+import re
 import sys
-from collections.abc import Iterator
-from contextlib import closing, suppress
+from collections.abc import Callable
+from contextlib import closing
 
 from foretree.cli.answering import add_option_arguments, options_of, print_answer
 from foretree.cli.loading import add_model_arguments, load_model
+from foretree.cli.piped import is_typed, read_lines
+from foretree.cli.screen import note
+from foretree.cli.signals import Terminated
 from foretree.runtime.errors import ForetreeError
-from foretree.runtime.model import Model
-from foretree.runtime.text.reading import decode_text
 
-Message = dict[str, str]
+COMMAND = re.compile(r"(/[\w?]*)( .*)?")
+HELP = """\
+/clear      start over, keeping the system message
+/exit       end; so does Ctrl-D
+/help       show this
+Alt-Enter   start a new line; so does Esc, then Enter. A paste is one message
+Ctrl-C      clear the line, or stop the answer and forget its question
+Up, Ctrl-R  recall or search what you typed before
+To send a message that looks like a command, put a space before it."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("--system", metavar="TEXT", help="a system message")
+    parser.add_argument("--no-history", action="store_true", help="neither read nor add to the file of what was typed")
     add_option_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    system = [] if args.system is None else [{"role": "system", "content": args.system}]
-    options, interactive = options_of(args), sys.stdin.isatty()
-    turns: list[Message] = []
+    options = options_of(args)
     with load_model(args) as model:
-        model.stream([*system, {"role": "user", "content": "."}], **options)  # fails now if every turn would
-        for line in _typed_lines() if interactive else _piped_lines():
-            if line == "/exit":
-                break
-            if line == "/clear":
-                turns = []
-            elif line:
-                try:
-                    asked = _fitting(model, system, [*turns, {"role": "user", "content": line}], args.max_tokens)
-                    with closing(model.stream(system + asked, **options)) as chunks:
-                        turns = [*asked, {"role": "assistant", "content": print_answer(chunks, args.stats)}]
-                except (ForetreeError, KeyboardInterrupt) as error:
-                    if not interactive:
-                        raise
-                    print(f"[{str(error) or 'interrupted'}]", file=sys.stderr)
+        chat = model.chat(system=args.system, **options)
+
+        def answer(text: str) -> None:
+            before = len(chat.forgotten)
+            with closing(chat.stream(text)) as chunks:
+                print_answer(chunks, args.stats, options.get("progress"))
+            if count := len(chat.forgotten) - before:
+                note(f"the context is full: the oldest {count} messages are forgotten")
+
+        if is_typed():
+            _talk(answer, chat.clear, keep_history=not args.no_history)
+        else:
+            _follow_script(answer, chat.clear)
         if args.save_drafter_state:
             model.save_drafter_state(args.save_drafter_state)
 
 
-def _piped_lines() -> Iterator[str]:
-    for line in sys.stdin.buffer:
-        yield decode_text(line, "standard input").strip()
+def _follow_script(answer: Callable[[str], None], clear: Callable[[], None]) -> None:
+    """A message a line. An error ends it, since later lines may depend on the answer."""
+    for line in read_lines():
+        if line == "/exit":
+            break
+        if line == "/clear":
+            clear()
+        elif line:
+            answer(line)
 
 
-def _typed_lines() -> Iterator[str]:
-    with suppress(ImportError):
-        importlib.import_module("readline")  # gives input() editing and history
-    print("/clear starts over, /exit or Ctrl-D ends, Ctrl-C stops an answer.", file=sys.stderr)
-    with suppress(EOFError):
-        while True:
-            yield input("> ").strip()
+def _talk(answer: Callable[[str], None], clear: Callable[[], None], keep_history: bool) -> None:
+    from foretree.cli.editor import Editor
+
+    editor, news = Editor(keep_history), "/help lists the commands and keys; Ctrl-D ends"
+    while True:
+        try:
+            if news:  # in here, so that a second Ctrl-C does not end the chat
+                news, shown = "", news
+                note(shown)
+            typed = editor.read().rstrip()
+            match _command(typed):
+                case None if typed:
+                    with editor.holding_keys():
+                        answer(typed.lstrip("\n") if "\n" in typed else typed.lstrip())  # code keeps its indentation
+                case "/exit":
+                    return
+                case "/clear":
+                    clear()
+                    news = "the conversation starts over"
+                case "/help" | "/?":
+                    print(HELP, file=sys.stderr)
+                case str():
+                    news = f"{typed!r} is no command: see /help, or put a space before it to send it"
+        except EOFError:
+            return
+        except Terminated:
+            raise
+        except (ForetreeError, KeyboardInterrupt) as error:
+            news = str(error) or "interrupted"
 
 
-def _fitting(model: Model, system: list[Message], turns: list[Message], max_tokens: int | None) -> list[Message]:
-    """Drops the oldest exchanges until there is room for an answer."""
-    room = min(max_tokens or model.context, model.context // 4)
-    start = 0
-    while start + 1 < len(turns) and len(model.tokenize(system + turns[start:])) + room > model.context:
-        start += 2
-    if start:
-        print(f"[the context is full: the oldest {start} messages are forgotten]", file=sys.stderr)
-    return turns[start:]
+def _command(typed: str) -> str | None:
+    """The line, unless it is a message. One may start with a path: "/etc/hosts is empty", "/tmp is full"."""
+    found = COMMAND.fullmatch(typed)
+    return typed if found and not (found[2] and os.path.exists(found[1])) else None  # noqa: PTH110

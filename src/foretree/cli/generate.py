@@ -35,14 +35,14 @@ def run(args: argparse.Namespace) -> None:
     if not text:
         raise ForetreeError("the prompt is empty")
     with load_model(args) as model:
-        # Bad options fail here, before any wait for input.
+        if not from_input and args.stdin is not False:
+            model.stream(_prompt(args, text), **options).close()  # bad options fail before any wait for input
+            if (args.stdin or has_input()) and (piped := read_input()).strip():
+                text += f"\n\n{piped}"
         chunks = model.stream(prompt := _prompt(args, text), **options)
-        joins = not from_input and (has_input() if args.stdin is None else args.stdin)
-        if joins and (piped := read_input()).strip():
-            chunks = model.stream(prompt := _prompt(args, f"{text}\n\n{piped}"), **options)
         if args.save_prefix:
             model.save_prefix(prompt, args.save_prefix)
-        print_answer(chunks, args.stats)
+        print_answer(chunks, args.stats, options.get("progress"))
         if args.save_drafter_state:
             model.save_drafter_state(args.save_drafter_state)
 

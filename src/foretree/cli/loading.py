@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from foretree.cli.cache import bundle_path
+from foretree.cli.screen import note
 from foretree.runtime.bundle.constants import DEFAULT_CONTEXT
 from foretree.runtime.bundle.manifest import MANIFEST
 from foretree.runtime.checks import HUB_NAME, path_of, whole_number
@@ -53,7 +54,7 @@ def load_model(args: argparse.Namespace, max_sequences: int = 1) -> Model:
     if args.prefix:
         model.load_prefix(args.prefix)
     for name, reason in model.passed_over.items():
-        print(f"[running on {model.backend}, not {name}: {reason}]", file=sys.stderr)
+        note(f"running on {model.backend}, not {name}: {reason}")
     return model
 
 

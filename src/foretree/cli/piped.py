@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 
+from foretree.cli.screen import note
 from foretree.runtime.errors import ForetreeError
 from foretree.runtime.text.reading import decode_text
 from foretree.runtime.text.tokenizer import MAX_CHARACTERS
@@ -64,11 +65,11 @@ def has_input() -> bool:
             # Otherwise the file feeds a loop or a script that we are part of.
             if (position := os.lseek(descriptor, 0, os.SEEK_CUR)) in (0, os.fstat(descriptor).st_size):
                 return position == 0
-            _note("another program is reading standard input, so it is left alone: --stdin reads the rest")
+            note("another program is reading standard input, so it is left alone: --stdin reads the rest")
         elif stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode):
             if _arrives(descriptor):
                 return True
-            _note(f"no input came in {WAIT_SECONDS:g} s, so none is used: --stdin waits for it, --no-stdin does not")
+            note(f"no input came in {WAIT_SECONDS:g} s, so none is used: --stdin waits for it, --no-stdin does not")
     return False
 
 
@@ -91,7 +92,3 @@ def read_lines() -> Iterator[str]:
 
 def _is_open() -> bool:
     return sys.stdin is not None and not sys.stdin.closed
-
-
-def _note(text: str) -> None:
-    print(f"[{text}]", file=sys.stderr)

@@ -5,6 +5,10 @@ import sys
 from types import FrameType
 
 
+class Terminated(KeyboardInterrupt):
+    """By a signal other than Ctrl-C's. It ends even a command that outlives Ctrl-C."""
+
+
 def interrupt_on_signals() -> None:
     for number in [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]:
         if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):  # nohup ignores some
@@ -19,7 +23,7 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
         sys.settrace(_interrupt_our_call)
         return
     sys.settrace(None)  # a second signal does not wait
-    raise KeyboardInterrupt
+    raise KeyboardInterrupt if number == signal.SIGINT else Terminated
 
 
 def _interrupt_our_call(frame: FrameType, event: str, argument: object) -> None:
