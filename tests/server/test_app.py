@@ -1,8 +1,11 @@
 """The application in this process, where faults can be put into it."""
 
 import json
+import re
 
 import pytest
+from openai.types.responses import ResponseStreamEvent
+from pydantic import TypeAdapter
 from starlette.testclient import TestClient
 
 from foretree.runtime.drafters.lookup.suffix import SuffixDrafter
@@ -30,7 +33,7 @@ def test_its_own_faults_are_500(model, monkeypatch, caplog, place, stream):
     elif place == "loop":
         watch_passes(model, then=fail)
     else:
-        monkeypatch.setattr("foretree.server.generation.usage_of", fail)
+        monkeypatch.setattr("foretree.server.generation.Usage.of", fail)
     with client_of(model) as client:
         response = client.post("/v1/completions", json=BODY | {"stream": stream, "drafter": "off"})
         last = json.loads(response.text.strip().rpartition("data: ")[2])
@@ -38,6 +41,49 @@ def test_its_own_faults_are_500(model, monkeypatch, caplog, place, stream):
         metrics = client.get("/metrics").text
     assert 'foretree_requests_total{status="500"} 1.0' in metrics and "foretree_sequences 0.0" in metrics
     assert "a request failed" in caplog.text
+
+
+def test_a_fault_ends_a_responses_stream_with_valid_events(model):
+    watch_passes(model, then=lambda _: 1 / 0)
+    with client_of(model) as client:
+        lines = client.post("/v1/responses", json={"input": "a", "stream": True}).text.splitlines()
+    events = [TypeAdapter(ResponseStreamEvent).validate_json(line[6:]) for line in lines if line.startswith("data: ")]
+    assert [event.type for event in events[2:]] == ["error", "response.failed"]
+    assert events[2].error["type"] == events[3].response.error.code == "server_error"
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/responses", "/tokenize"])
+def test_an_allowed_page_passes_the_preflight_and_can_read_errors(model, monkeypatch, path):
+    page = {"origin": "https://page.example"}
+    asking = {"access-control-request-method": "POST", "access-control-request-private-network": "true"}
+    asking["access-control-request-headers"] = "authorization,content-type,x-stainless-os"
+    client = client_of(model, api_key="k", origins=[page["origin"]])
+    preflight = client.options(path, headers=page | asking)
+    assert preflight.headers["access-control-allow-headers"] == asking["access-control-request-headers"]
+    assert preflight.headers["access-control-allow-private-network"] == "true"
+    answers = [preflight, client.post(path, headers=page)]
+    client = TestClient(client.app, headers=page | {"authorization": "Bearer k"}, raise_server_exceptions=False)
+    answers.append(client.post(path))
+    monkeypatch.setattr("foretree.server.app.parse", lambda *_: 1 / 0)
+    answers.append(client.post(path))
+    assert [answer.status_code for answer in answers] == [200, 401, 400, 500]
+    assert {answer.headers["access-control-allow-origin"] for answer in answers} == {page["origin"]}
+    other = client.options(path, headers=asking | {"origin": "https://other.example"})
+    assert "access-control-allow-origin" not in other.headers
+
+
+def test_a_prediction_saves_rounds_and_leaves_the_text(model, monkeypatch):
+    fix_latency(monkeypatch, lambda rows: 1)
+    messages = [{"role": "user", "content": "Hi"}]
+    options = {"regex": "[!-~]{60}", "temperature": 1.0, "seed": 7}  # text that is tokenized as it was written
+    plain = model.generate(messages, **options)
+    model.reset()
+    parts = [{"type": "text", "text": text} for text in (plain.text[:9], plain.text[9:])]
+    body = options | {"messages": messages, "prediction": {"type": "content", "content": parts}}
+    with client_of(model) as client:
+        assert client.post("/v1/chat/completions", json=body).json()["choices"][0]["message"]["content"] == plain.text
+        rounds = re.search(r"^foretree_rounds_total (.*)", client.get("/metrics").text, re.MULTILINE)[1]
+    assert float(rounds) < plain.stats.rounds / 3
 
 
 def test_a_drafters_failure_is_a_metric(model, monkeypatch, caplog):

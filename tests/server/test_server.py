@@ -1,25 +1,25 @@
 """`foretree serve` as a process on loopback, through the real openai client."""
 
 import contextlib
-import http.client
 import json
 import re
 import signal
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import openai
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
+from server.serving import CHAT, serving
 
 from foretree.export import export
-from support import PROMPT, save, tiny_model
+from foretree.server.choices import Echo
+from foretree.server.logprobs import Offsets
+from support import PROMPT, save, tiny_model, tiny_tokenizer
 
-KEY = "test-key"
-CHAT = [{"role": "user", "content": PROMPT}]
+pytestmark = pytest.mark.filterwarnings("ignore:^deprecated$")  # as the client calls /v1/completions
+
 SAMPLING = {"max_tokens": 24, "temperature": 1.0, "seed": 3}
 SCHEMA = {
     "type": "object",
@@ -29,68 +29,6 @@ SCHEMA = {
 }
 SCHEMA |= {"$defs": {"n": {"enum": [1, 2]}}}
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": SCHEMA}} for name in ("a", "b")]
-
-
-class Server:
-    def __init__(self, process):
-        self.process = process
-        self.port = int(re.search(r"http://127.0.0.1:(\d+)/v1", process.stderr.readline())[1])
-        self.client = openai.OpenAI(
-            base_url=f"http://127.0.0.1:{self.port}/v1",
-            api_key=KEY,
-            max_retries=0,
-            http_client=openai.DefaultHttpxClient(trust_env=False),
-        )
-        self.chat = lambda **given: self.client.chat.completions.create(**{"model": "tiny", "messages": CHAT} | given)
-
-    def send(self, path, body=None, key=KEY, headers=None):
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
-        connection.request(
-            "GET" if body is None else "POST", path, body, {"Authorization": f"Bearer {key}"} | (headers or {})
-        )
-        return connection
-
-    def metric(self, name):
-        with contextlib.closing(self.send("/metrics")) as connection:
-            families = text_string_to_metric_families(connection.getresponse().read().decode())
-        return sum(sample.value for family in families for sample in family.samples if sample.name == name)
-
-    def wait_for(self, sequences):
-        deadline = time.monotonic() + 60
-        while self.metric("foretree_sequences") != sequences:
-            assert time.monotonic() < deadline
-            time.sleep(0.01)
-
-
-@contextlib.contextmanager
-def serving(bundle, *flags):
-    command = [
-        sys.executable,
-        "-m",
-        "foretree",
-        "serve",
-        bundle,
-        "--port",
-        "0",
-        "--name",
-        "tiny",
-        "--api-key",
-        KEY,
-        *flags,
-    ]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            yield Server(process)
-            process.terminate()
-            assert (process.wait(60), "Traceback" in process.stderr.read()) == (0, False)
-        finally:
-            process.kill()
-
-
-@pytest.fixture(scope="module")
-def server(bundles):
-    with serving(bundles("int4"), "--max-body", "200000") as running:
-        yield running
 
 
 @pytest.fixture(scope="module")
@@ -155,6 +93,81 @@ def test_completions(server, model):
     assert events[-1].choices[0].finish_reason == "stop"
 
 
+@pytest.mark.parametrize("max_tokens", [0, 3])
+@pytest.mark.parametrize("as_ids", [False, True])
+def test_echo_scores_the_prompt(server, model, as_ids, max_tokens):
+    text = "the cat è 日本 ü sat"
+    ids, answer = model.tokenize(text), model.generate(text, max_tokens=max_tokens, ignore_eos=True)
+    request = {"model": "tiny", "prompt": ids if as_ids else text, "echo": True, "max_tokens": max_tokens}
+    request["extra_body"] = {"ignore_eos": True}
+    assert server.client.completions.create(**request).choices[0].text == text + answer.text
+    first, second = server.client.completions.create(**request, logprobs=1, n=2).choices
+    whole = first.logprobs
+    assert (first.text, whole) == (text + answer.text, second.logprobs)
+    assert whole.token_logprobs[0] is None and whole.top_logprobs[0] is None
+    assert whole.token_logprobs[1:] == pytest.approx(model.score(ids + answer.tokens), abs=1e-4)
+    likeliest = [model.generate(ids[:at], max_tokens=1, logprobs=0).logprobs[0] for at in range(1, len(ids))]
+    assert [[*top.values()] for top in whole.top_logprobs[1 : len(ids)]] == [
+        pytest.approx([*known.values()], abs=1e-4) for known in likeliest
+    ]
+    offsets = [start for start, _ in tiny_tokenizer()(text, return_offsets_mapping=True)["offset_mapping"]]
+    assert whole.text_offset[: len(ids) + 1] == offsets + [len(text)] * bool(max_tokens)
+
+    parts = [event.choices[0] for event in server.client.completions.create(**request, logprobs=1, stream=True)]
+    assert "".join(part.text for part in parts) == first.text
+    for name, expected in whole:
+        assert [item for part in parts if part.logprobs for item in getattr(part.logprobs, name)] == expected
+
+
+def test_offsets_pass_over_a_start_token_and_a_space_that_the_text_lacks():
+    spellings = [b"<s>", b" Hi", b" you", b"!"]
+    offsets = Offsets(spellings.__getitem__)
+    assert offsets.of_echo(Echo("Hi you", [0, 1, 2])) + offsets.of([3]) == [0, 0, 2, 6]
+
+
+@pytest.mark.parametrize(
+    ("given", "complaint"),
+    [({"suffix": "x"}, "fill-in"), ({"suffix": "x", "echo": True}, "echo cannot"), ({"best_of": 2}, "best_of")],
+)
+def test_what_completions_refuse(server, given, complaint):
+    with pytest.raises(openai.BadRequestError, match=complaint):
+        server.client.completions.create(model="tiny", prompt="a", **given)
+
+
+def test_what_cannot_change_the_answer_is_accepted(server, model):
+    labels = {"metadata": {"a": "b"}, "service_tier": "flex", "store": True, "user": "u", "safety_identifier": "s"}
+    labels |= {"prompt_cache_key": "k", "prompt_cache_retention": "24h", "prompt_cache_options": {"mode": "implicit"}}
+    labels |= {"stream_options": {"include_obfuscation": True}, "temperature": 1.0, "extra_body": {"seed": 3}}
+    text = model.generate(CHAT, **SAMPLING).text
+    assert server.chat(max_tokens=24, **labels).choices[0].message.content == text
+    assert server.respond(max_output_tokens=24, max_tool_calls=1, background=False, **labels).output_text == text
+
+
+def test_tokenize(server, model):
+    reference, text = tiny_tokenizer(), "the è <|end|>"
+    ids = reference.encode(text)
+    answer = server.ask("/tokenize", model="tiny", prompt=text, return_token_strs=True)
+    assert (answer["tokens"], answer["count"], answer["max_model_len"]) == (ids, len(ids), model.context)
+    assert "".join(answer["token_strs"]) == text
+    pieces = server.ask("/tokenize", content="aü", with_pieces=True)["tokens"]
+    assert [piece["piece"] for piece in pieces] == ["a", [195], [188]]
+    for flag in (False, True):
+        expected = reference.apply_chat_template(CHAT, add_generation_prompt=flag)["input_ids"]
+        assert server.ask("/tokenize", messages=CHAT, add_generation_prompt=flag)["tokens"] == expected
+    assert server.ask("/tokenize", prompt="a" * 999)["count"] > model.context
+    assert server.ask("/detokenize", tokens=ids) == {"prompt": text, "content": text}
+    assert server.send("/tokenize", "{}", key="wrong").getresponse().status == 401
+
+
+def test_a_begun_answer_is_continued(server, model):
+    begun = [*CHAT, {"role": "assistant", "content": "the hat"}]
+    ids = tiny_tokenizer().apply_chat_template(begun, continue_final_message=True)["input_ids"]
+    flags = {"continue_final_message": True, "add_generation_prompt": False}
+    reply = server.chat(messages=begun, extra_body=flags, **SAMPLING)
+    assert server.ask("/tokenize", messages=begun, **flags)["tokens"] == ids
+    assert reply.choices[0].message.content == model.generate(ids, **SAMPLING).text
+
+
 def test_response_format(server):
     reply = server.chat(response_format={"type": "json_schema", "json_schema": {"name": "x", "schema": SCHEMA}})
     jsonschema.validate(json.loads(reply.choices[0].message.content), SCHEMA)
@@ -200,8 +213,15 @@ def test_models_health_and_the_key(server):
 @pytest.mark.parametrize(
     ("given", "complaint"),
     [
-        ({"reasoning_effort": "low"}, "reasoning_effort is not supported"),
-        ({"store": True}, "store"),
+        ({"web_search_options": {}}, "web_search_options is not supported"),
+        ({"functions": [{"name": "a"}]}, "functions is not supported: use tools"),
+        ({"modalities": ["audio"]}, "modalities.0: .* not 'audio'"),
+        ({"reasoning_effort": "some"}, "reasoning_effort"),
+        ({"tools": [{"type": "custom", "custom": {"name": "a"}}]}, "tools.0.type: .* not 'custom'"),
+        ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "c"}}}, "not among the tools"),
+        ({"prediction": {"type": "content", "content": [{"type": "text"}]}}, "prediction.content.0.text"),
+        ({"extra_body": {"continue_final_message": True, "add_generation_prompt": True}}, "cannot be combined"),
+        ({"messages": [{"role": "assistant", "function_call": {"name": "a"}}]}, "function_call is not supported"),
         ({"temperature": -1, "stream": True}, "temperature"),
         ({"n": 0}, "n"),
         ({"top_logprobs": 2}, "needs logprobs"),
@@ -234,6 +254,17 @@ def test_what_is_not_honoured_is_refused(server, given, complaint):
         ("/v1/completions", b'{"prompt": []}', 400),
         ("/v1/completions", b" " * 200001, 413),
         ("/v1/completions", None, 405),
+        ("/v1/responses", b"{}", 400),
+        ("/v1/responses", b'{"input": [3]}', 400),
+        ("/v1/responses", b'{"input": [{"type": {"a": 1}}]}', 400),
+        ("/v1/responses", b'{"input": "a", "tool_choice": {"type": []}}', 400),
+        ("/v1/responses", b'{"input": "a", "metadata": {"a": ' + b"[" * 900 + b"]" * 900 + b"}}", 400),
+        ("/v1/responses/resp_1", None, 404),
+        ("/tokenize", b"{}", 400),
+        ("/tokenize", b'{"prompt": "\\ud800"}', 400),
+        ("/tokenize", b'{"prompt": "a", "tool_choice": "none"}', 400),
+        ("/tokenize", b'{"prompt": "a", "model": "other"}', 404),
+        ("/detokenize", b'{"tokens": [99999]}', 400),
         ("/v1/embeddings", b"{}", 404),
     ],
     ids=lambda value: str(value)[:20],
@@ -303,6 +334,39 @@ def test_shutting_down_ends_a_running_stream_with_an_error(endless):
         with pytest.raises(openai.APIError, match="shutting down"):
             list(stream)
         server.process.wait(60)
+
+
+def test_the_log_holds_nothing_that_a_client_wrote(bundle):
+    with serving(bundle, "--any-model") as server:
+        usage = server.chat(model="secret", messages=[{"role": "user", "content": "secret"}], max_tokens=2).usage
+        server.ask("/v1/completions?secret", prompt="secret" * 999)
+        server.ask("/v1/responses", input="a", secret=1)
+        server.ask("/v1/models/secret")
+        server.ask("/secret%0Aforged")
+        server.send("/metrics", key="secret").getresponse()
+    lines = [re.fullmatch(r"[-+:T\d]+ (.*) seconds=[\d.]+", line)[1] for line in server.log.splitlines()]
+    counts = f"prompt_tokens={usage.prompt_tokens} cached_tokens=0 completion_tokens={usage.completion_tokens}"
+    assert lines == [
+        f"POST /v1/chat/completions 200 {counts}",
+        "POST /v1/completions 400 code=context_length_exceeded",
+        "POST /v1/responses 400 code=unsupported_parameter",
+        "GET /v1/models/{name} 200",
+        "GET - 404",
+        "GET /metrics 401 code=invalid_api_key",
+    ]
+
+
+@pytest.mark.slow
+def test_a_log_that_nobody_reads_holds_nothing_up(bundle):
+    with serving(bundle) as server, contextlib.closing(server.send("/health")) as connection:
+        for _ in range(2000):  # a pipe takes about 1,200 lines
+            connection.getresponse().read()
+            connection.request("GET", "/health")
+        assert server.chat(max_tokens=1, timeout=30).usage.completion_tokens == 1
+    assert 0 < server.log.count("\n") < 2000
+    with serving(bundle, "--no-request-log") as server:
+        server.chat(max_tokens=1)
+    assert server.log == ""
 
 
 def test_a_taken_port_is_one_line(server, bundle):

@@ -23,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1, this machine only")
     parser.add_argument("--port", type=int, default=8000, help="default: 8000; 0 takes any free one")
     parser.add_argument("--name", help="the model's name in requests (default: the bundle's folder)")
+    parser.add_argument("--any-model", action="store_true", help="answer to every name, such as a client's default")
     parser.add_argument("--api-key", metavar="KEY", help="require it as a bearer token (default: $FORETREE_API_KEY)")
     parser.add_argument(
         "--allow-origin", action="append", metavar="URL", help="let pages from there use the server; may be repeated"
@@ -30,6 +31,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-sequences", type=int, default=4, metavar="N", help="that share a pass (default: 4)")
     parser.add_argument("--max-queue", type=int, default=64, metavar="N", help="sequences that may wait (default: 64)")
     parser.add_argument("--max-body", type=int, default=4 << 20, metavar="BYTES", help="of a request (default: 4 MiB)")
+    parser.add_argument(
+        "--inline-reasoning", action="store_true", help="leave a chat's thought in its content, tags included"
+    )
+    parser.add_argument("--no-request-log", action="store_true", help="do not print a line for each request")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -37,6 +42,7 @@ def run(args: argparse.Namespace) -> None:
         import uvicorn
 
         from foretree.server.app import ServerOptions, create_app
+        from foretree.server.log import logging_to_stderr
     except ModuleNotFoundError as error:
         raise ForetreeError(
             f"serving needs {error.name}: install foretree with its serve extra, as in `pip install '.[serve]'`"
@@ -51,6 +57,8 @@ def run(args: argparse.Namespace) -> None:
         capacity=args.max_sequences + whole_number("--max-queue", args.max_queue, 0, 4096),
         origins=list(map(_origin, args.allow_origin or [])),
         max_body=whole_number("--max-body", args.max_body, 1),
+        any_model=args.any_model,
+        inline_reasoning=args.inline_reasoning,
     )
     with (
         _listen(args.host, whole_number("--port", args.port, 0, 65535)) as listener,
@@ -60,17 +68,19 @@ def run(args: argparse.Namespace) -> None:
         host, port = listener.getsockname()[:2]
         options = dataclasses.replace(options, on_loopback=ipaddress.ip_address(host).is_loopback)
         config = uvicorn.Config(
-            create_app(model, options), log_level="warning", timeout_graceful_shutdown=GRACE_SECONDS
+            create_app(model, options), log_config=None, log_level="warning", timeout_graceful_shutdown=GRACE_SECONDS
         )
         print(f"Serving {options.name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1", file=sys.stderr)
-        with suppress(KeyboardInterrupt):  # uvicorn raises the signal again once it has shut down
+        # uvicorn raises the signal again once it has shut down.
+        with logging_to_stderr(requests=not args.no_request_log), suppress(KeyboardInterrupt):
             uvicorn.Server(config).run([listener])
 
 
 def _origin(text: str) -> str:
     if not re.fullmatch(r"\*|null|\w[\w+.-]*://[^/\s]+/?", text):
         raise ForetreeError(f"--allow-origin must be like https://example.org or http://localhost:3000, not {text!r}")
-    return text.removesuffix("/").lower()
+    # A browser leaves out its scheme's usual port.
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", text.removesuffix("/").lower())
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -8,22 +8,28 @@ from typing import TypeVar
 
 import prometheus_client
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
-from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
 
 from foretree.runtime.errors import brief
 from foretree.runtime.model import Model, internals_of
-from foretree.server.choices import chat_choices, completion_choices, prompts_of
+from foretree.server.admission import Admission
+from foretree.server.bodies import Addressed, parse
+from foretree.server.choices import chat_choices, completion_choices
 from foretree.server.errors import ApiError, json_response, server_fault
-from foretree.server.generation import Admission, GenerationResponse
+from foretree.server.generation import GenerationResponse, Job
+from foretree.server.log import RequestLog, note
+from foretree.server.logprobs import LogprobWriter
 from foretree.server.metrics import Metrics
-from foretree.server.origins import refuse_pages
+from foretree.server.origins import refuse_pages, with_cors
 from foretree.server.replies import ChatReply, CompletionReply
-from foretree.server.requests import ChatRequest, CompletionRequest, Generation, parse
-from foretree.server.tools import ToolDialect
+from foretree.server.requests import ChatRequest, CompletionRequest, Generation
+from foretree.server.responses.reply import ResponseReply
+from foretree.server.responses.request import ResponseRequest, response_choices
+from foretree.server.tokens import DetokenizeRequest, TokenizeRequest, TokenService
 
-T = TypeVar("T", bound=Generation)
+T = TypeVar("T", bound=Addressed)
 
 
 @dataclass(frozen=True)
@@ -34,11 +40,14 @@ class ServerOptions:
     max_body: int
     origins: list[str]  # whose pages may use it
     on_loopback: bool = True
+    any_model: bool = False  # whatever name a request gives
+    inline_reasoning: bool = False
 
 
-def create_app(model: Model, options: ServerOptions) -> FastAPI:
-    metrics, dialect, spell = Metrics(), ToolDialect(model), internals_of(model).tokenizer.spelling
+def create_app(model: Model, options: ServerOptions) -> ASGIApp:
+    metrics, spell = Metrics(), functools.cache(internals_of(model).tokenizer.spelling)
     admission = Admission(options.capacity, metrics)
+    tokens = TokenService(model, admission)
     card = {"id": options.name, "object": "model", "created": int(time.time()), "owned_by": "foretree"}
 
     async def authorise(request: Request) -> None:
@@ -51,17 +60,17 @@ def create_app(model: Model, options: ServerOptions) -> FastAPI:
             raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
 
     def require_model(name: str | None) -> None:
-        if name not in (None, options.name, model.info.name):
-            raise ApiError(
-                404, f"there is no model {brief(name)}; this server has {options.name!r}", "model", "model_not_found"
-            )
+        if name not in (None, options.name, model.info.name) and not options.any_model:
+            message = f"there is no model {brief(name)}; this server has {options.name!r}: see --any-model"
+            raise ApiError(404, message, "model", "model_not_found")
 
     async def read(kind: type[T], request: Request) -> T:
         try:
             body = parse(kind, await _limited_body(request, options.max_body))
             require_model(body.model)
         except ApiError as error:
-            metrics.requests.labels(error.status).inc()
+            if issubclass(kind, Generation):
+                metrics.requests.labels(error.status).inc()
             raise
         return body
 
@@ -70,14 +79,35 @@ def create_app(model: Model, options: ServerOptions) -> FastAPI:
     @guarded.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
         body = await read(ChatRequest, request)
-        reply = ChatReply(options.name, spell, body.top_logprobs or 0)
-        return GenerationResponse(body, body.n, functools.partial(chat_choices, model, dialect, body), reply, admission)
+        start = functools.partial(chat_choices, model, body, options.inline_reasoning)
+        reply = ChatReply(options.name, body, LogprobWriter(spell, body.top_logprobs or 0))
+        return GenerationResponse(Job(start, reply, body.stream, body.n), admission, model.context)
 
     @guarded.post("/v1/completions")
     async def complete(request: Request) -> Response:
         body = await read(CompletionRequest, request)
-        reply, count = CompletionReply(options.name, spell, body.logprobs or 0), body.n * len(prompts_of(body))
-        return GenerationResponse(body, count, functools.partial(completion_choices, model, body), reply, admission)
+        start = functools.partial(completion_choices, model, body)
+        reply = CompletionReply(options.name, body, LogprobWriter(spell, body.logprobs or 0))
+        return GenerationResponse(Job(start, reply, body.stream, body.n, len(body.prompts())), admission, model.context)
+
+    @guarded.post("/v1/responses")
+    async def respond(request: Request) -> Response:
+        body = await read(ResponseRequest, request)
+        start = functools.partial(response_choices, model, body)
+        reply = ResponseReply(options.name, body, LogprobWriter(spell, body.top_logprobs))
+        return GenerationResponse(Job(start, reply, body.stream), admission, model.context)
+
+    @guarded.api_route("/v1/responses/{rest:path}", methods=["GET", "POST", "DELETE"])
+    async def stored() -> Response:
+        raise ApiError(404, "this server stores no responses, and has nothing under /v1/responses/")
+
+    @guarded.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        return await tokens.tokenize(await read(TokenizeRequest, request))
+
+    @guarded.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        return await tokens.detokenize(await read(DetokenizeRequest, request))
 
     @guarded.get("/v1/models")
     async def models() -> Response:
@@ -99,17 +129,17 @@ def create_app(model: Model, options: ServerOptions) -> FastAPI:
         return json_response({"status": "ok"})
 
     app.include_router(guarded)
-    if options.origins:
-        app.add_middleware(CORSMiddleware, allow_origins=options.origins, allow_methods=["*"], allow_headers=["*"])
     for kind in ApiError, HTTPException, Exception:
         app.add_exception_handler(kind, _error_response)
-    return app
+    return RequestLog(with_cors(app, options.origins))
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(error.status_code, f"{error.detail}: {request.method} {brief(request.url.path)}")
-    return (error if isinstance(error, ApiError) else server_fault()).response()
+    refusal = error if isinstance(error, ApiError) else server_fault()
+    note(request.scope, code=refusal.code)
+    return refusal.response()
 
 
 async def _limited_body(request: Request, most: int) -> bytes:

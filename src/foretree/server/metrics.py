@@ -2,7 +2,7 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from foretree.server.choices import Delta
+from foretree.runtime.request.results import Chunk
 
 SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
 TOTALS = {
@@ -30,10 +30,10 @@ class Metrics:
         )
         self._whole = Histogram("foretree_sequence_seconds", "Time to a last token", buckets=SECONDS, registry=registry)
 
-    def count(self, delta: Delta) -> None:
-        self.generated.inc(len(delta.tokens))
-        if delta.finish_reason:
+    def count(self, chunk: Chunk) -> None:
+        self.generated.inc(len(chunk.tokens))
+        if chunk.finish_reason:
             for name, total in self._totals.items():
-                total.inc(getattr(delta.stats, name))
-            self._first.observe(delta.stats.first_token_seconds)
-            self._whole.observe(delta.stats.seconds)
+                total.inc(getattr(chunk.stats, name))
+            self._first.observe(chunk.stats.first_token_seconds)
+            self._whole.observe(chunk.stats.seconds)

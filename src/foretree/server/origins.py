@@ -5,11 +5,28 @@ import socket
 from collections.abc import Collection, Mapping
 from urllib.parse import urlsplit
 
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
+
 from foretree.runtime.errors import brief
 from foretree.server.errors import ApiError
 
 LOCAL_SUFFIXES = (".localhost", ".local", ".internal")  # which nobody can register
 PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
+
+
+def with_cors(app: ASGIApp, allowed: list[str]) -> ASGIApp:
+    """Around the whole application, or a page could not read the answer to a fault."""
+    if not allowed:
+        return app
+    return CORSMiddleware(
+        app,
+        allow_origins=allowed,
+        allow_methods=["*"],
+        allow_headers=["*"],
+        expose_headers=["Retry-After"],
+        allow_private_network=True,  # Chrome asks before it lets a public page reach a local address
+    )
 
 
 def refuse_pages(headers: Mapping[str, str], allowed: Collection[str], on_loopback: bool) -> None:

@@ -1,92 +1,141 @@
-"""Deltas of output in OpenAI's shapes: whole, or as events of a stream."""
+"""The library's output in the shapes of /v1/completions and /v1/chat/completions: whole, or as events of a stream."""
 
+import json
 import secrets
 import time
 from collections import Counter
-from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Protocol
 
-from foretree.server.choices import Delta
+from foretree.runtime.request.results import Chunk, Result
+from foretree.server.bodies import Json
+from foretree.server.choices import Choice, Echo
+from foretree.server.errors import ApiError
+from foretree.server.logprobs import LogprobWriter, Offsets
+from foretree.server.requests import Choices
 
-LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
-Json = dict[str, Any]
+@dataclass(frozen=True)
+class Usage:
+    prompt: int
+    cached: int
+    completion: int
+    reasoning: int
+
+    @classmethod
+    def of(cls, results: list[Result], choices_per_prompt: int) -> "Usage":
+        prompts = [result.stats for result in results[::choices_per_prompt]]
+        return cls(
+            sum(stats.prompt_tokens for stats in prompts),
+            sum(stats.reused_tokens for stats in prompts),
+            sum(len(result.tokens) for result in results),
+            sum(result.stats.reasoning_tokens for result in results),
+        )
+
+
+class Reply(Protocol):
+    """All but `whole` return the text of server-sent events, which may be none."""
+
+    def whole(self, choices: list[Choice], results: list[Result], usage: Usage) -> Json: ...
+    def opening(self, choices: list[Choice]) -> str: ...
+    def progress(self, index: int, chunk: Chunk) -> str: ...
+    def closing(self, usage: Usage) -> str: ...
+    def failure(self, error: ApiError) -> str: ...
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
 
 
 class CompletionReply:
-    prefix, whole_object, event_object = "cmpl", "text_completion", "text_completion"
+    prefix, whole_object, event_object = "cmpl-", "text_completion", "text_completion"
 
-    def __init__(self, model: str, spell: Callable[[int], bytes], top: int) -> None:
-        self._head = {"id": f"{self.prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
-        self._spell, self._top = spell, top
-        self._offsets = Counter[int]()
+    def __init__(self, model: str, request: Choices, logprobs: LogprobWriter) -> None:
+        self._head = {"id": new_id(self.prefix), "created": int(time.time()), "model": model}
+        self._logprobs, self._include_usage = logprobs, request.stream_options.include_usage
+        self._echoes: dict[int, Echo | None] = {}  # that are still to be sent
+        self._offsets: dict[int, Offsets] = {}
 
-    def whole(self, deltas: list[Delta], usage: Json) -> Json:
-        choices = [self._choice(index, delta, streaming=False) for index, delta in enumerate(deltas)]
-        return self._head | {"object": self.whole_object, "choices": choices, "usage": usage}
+    def whole(self, choices: list[Choice], results: list[Result], usage: Usage) -> Json:
+        self._echoes = {index: choice.echo for index, choice in enumerate(choices)}
+        written = [self._choice(index, result) for index, result in enumerate(results)]
+        return self._head | {"object": self.whole_object, "choices": written, "usage": _usage(usage)}
 
-    def event(self, index: int, delta: Delta) -> Json:
-        return self._head | {"object": self.event_object, "choices": [self._choice(index, delta, streaming=True)]}
+    def opening(self, choices: list[Choice]) -> str:
+        """Clients expect the choices to open in order."""
+        self._echoes = {index: choice.echo for index, choice in enumerate(choices)}
+        empty = self._empty() | {"logprobs": None, "finish_reason": None}
+        return "".join(self._event({"choices": [{"index": index} | empty]}) for index in range(len(choices)))
 
-    def usage_event(self, usage: Json) -> Json:
-        return self._head | {"object": self.event_object, "choices": [], "usage": usage}
+    def progress(self, index: int, chunk: Chunk) -> str:
+        has_news = chunk.content or chunk.reasoning or chunk.tool_calls or chunk.logprobs or chunk.finish_reason
+        return self._event({"choices": [self._choice(index, chunk)]}) if has_news or self._echoes.get(index) else ""
 
-    def _choice(self, index: int, delta: Delta, streaming: bool) -> Json:
-        logprobs = None
-        if delta.logprobs is not None:
-            entries, offsets = self._entries(delta), []
-            for entry in entries:
-                offsets.append(self._offsets[index])
-                self._offsets[index] += len(entry["token"])
-            logprobs = {
-                "tokens": [entry["token"] for entry in entries],
-                "token_logprobs": [entry["logprob"] for entry in entries],
-                "top_logprobs": [
-                    {top["token"]: top["logprob"] for top in entry["top_logprobs"][::-1]} for entry in entries
-                ],
-                "text_offset": offsets,
-            }
-        return {"index": index, "text": delta.text, "logprobs": logprobs, "finish_reason": delta.finish_reason}
+    def closing(self, usage: Usage) -> str:
+        counts = self._event({"choices": [], "usage": _usage(usage)}) if self._include_usage else ""
+        return f"{counts}data: [DONE]\n\n"
 
-    def _entries(self, delta: Delta) -> list[Json]:
-        def entry(token: int, logprob: float) -> Json:
-            spelling = self._spell(token)
-            return {
-                "token": spelling.decode(errors="replace"),
-                "logprob": max(LEAST_LOGPROB, logprob),
-                "bytes": list(spelling),
-            }
+    def failure(self, error: ApiError) -> str:
+        return f"data: {json.dumps(error.body)}\n\n"
 
-        return [
-            entry(token, known[token])
-            | {"top_logprobs": [entry(*pair) for pair in sorted(known.items(), key=lambda pair: -pair[1])[: self._top]]}
-            for token, known in zip(delta.tokens, delta.logprobs or [], strict=True)
-        ]
+    def _event(self, fields: Json) -> str:
+        return f"data: {json.dumps(self._head | {'object': self.event_object} | fields)}\n\n"
+
+    def _empty(self) -> Json:
+        return {"text": ""}
+
+    def _choice(self, index: int, output: Chunk | Result) -> Json:
+        echo, logprobs = self._echoes.pop(index, None), None
+        if output.logprobs is not None:
+            offsets = self._offsets.setdefault(index, Offsets(self._logprobs.spell))
+            logprobs = self._logprobs.lists(
+                (echo.tokens if echo else []) + output.tokens,
+                (output.prompt_logprobs or []) + output.logprobs,
+                (offsets.of_echo(echo) if echo else []) + offsets.of(output.tokens),
+            )
+        text = (echo.text if echo else "") + output.text
+        return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": output.finish_reason}
 
 
 class ChatReply(CompletionReply):
-    prefix, whole_object, event_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    prefix, whole_object, event_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    def _choice(self, index: int, delta: Delta, streaming: bool) -> Json:
-        message: Json = {} if self._offsets[index] else {"role": "assistant"}
-        self._offsets[index] += 1
-        message["content"] = None if delta.calls and not delta.text.strip() else delta.text
-        if delta.calls:
-            message["tool_calls"] = [call | {"index": at} if streaming else call for at, call in enumerate(delta.calls)]
+    def __init__(self, model: str, request: Choices, logprobs: LogprobWriter) -> None:
+        super().__init__(model, request, logprobs)
+        self._calls = Counter[int]()  # so far, of each choice
+
+    def _empty(self) -> Json:
+        return {"delta": {"role": "assistant", "content": ""}}
+
+    def _choice(self, index: int, output: Chunk | Result) -> Json:
+        streaming = isinstance(output, Chunk)
+        message: Json = {} if streaming else {"role": "assistant"}
+        is_blank = not (output.content if streaming else output.content.strip())
+        message["content"] = None if output.tool_calls and is_blank else output.content
+        if output.reasoning:
+            message["reasoning_content"] = output.reasoning
+        for call in output.tool_calls:
+            function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+            written = {"id": call.id, "type": "function", "function": function}
+            message.setdefault("tool_calls", []).append(written | ({"index": self._calls[index]} if streaming else {}))
+            self._calls[index] += 1
+        logprobs = None
+        if output.logprobs is not None:
+            logprobs = {"content": self._logprobs.entries(output.tokens, output.logprobs)}
+        called = output.finish_reason == "stop" and self._calls[index]
         return {
             "index": index,
             "delta" if streaming else "message": message,
-            "logprobs": None if delta.logprobs is None else {"content": self._entries(delta)},
-            "finish_reason": delta.finish_reason,
+            "logprobs": logprobs,
+            "finish_reason": "tool_calls" if called else output.finish_reason,
         }
 
 
-def usage_of(deltas: list[Delta], choices_per_prompt: int) -> Json:
-    prompts = [delta.stats for delta in deltas[::choices_per_prompt]]
-    read, written = sum(stats.prompt_tokens for stats in prompts), sum(len(delta.tokens) for delta in deltas)
+def _usage(usage: Usage) -> Json:
     return {
-        "prompt_tokens": read,
-        "completion_tokens": written,
-        "total_tokens": read + written,
-        "prompt_tokens_details": {"cached_tokens": sum(stats.reused_tokens for stats in prompts)},
+        "prompt_tokens": usage.prompt,
+        "completion_tokens": usage.completion,
+        "total_tokens": usage.prompt + usage.completion,
+        "prompt_tokens_details": {"cached_tokens": usage.cached},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
     }

@@ -1,45 +1,80 @@
-"""The bodies of requests. A parameter that is not listed here is refused; the runtime checks the values."""
+"""The parameters of requests that generate, and the library's options that they stand for."""
 
-import json
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, Field, JsonValue
 
+from foretree.runtime.errors import brief
+from foretree.server.bodies import FAIL_FAST, Addressed, Body, Json, unsupported
 from foretree.server.errors import ApiError
 
 MAX_CHOICES = 16
 MAX_LOGPROBS = 20
 MAX_STOPS = 64
+ROLES = ("system", "developer", "user", "assistant", "tool")
 
 Logprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
-FAIL_FAST = Field(fail_fast=True)  # or each of a million bad items would get an error of its own
 Ids = Annotated[list[int], FAIL_FAST]
-
-
-class Body(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_is_absent(cls, given: Any) -> Any:
-        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Verbosity = Literal["low", "medium", "high"]
 
 
 class StreamOptions(Body):
     include_usage: bool = False
-    include_obfuscation: Literal[False] = False
+    include_obfuscation: bool = False  # padding that clients discard
 
 
 class JsonSchema(Body):
     name: str = ""
     description: str = ""
-    content: dict[str, Any] = Field({"type": "object"}, alias="schema")
+    content: Json = Field({"type": "object"}, alias="schema")
     strict: bool = True  # it always is
 
 
 class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
+
+    def constraint(self) -> Json | None:
+        if self.type != "json_schema":
+            return {"type": "object"} if self.type == "json_object" else None
+        if self.json_schema is None:
+            raise ApiError(400, "response_format needs its json_schema", "response_format.json_schema")
+        return self.json_schema.content
+
+
+class TextPart(Body):
+    type: Literal["text"]
+    text: str
+    prompt_cache_breakpoint: Json | None = None
+
+
+class Prediction(Body):
+    type: Literal["content"]
+    content: str | Annotated[list[TextPart], FAIL_FAST]
+
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
+
+
+class PromptCacheOptions(Body):
+    mode: str | None = None
+    ttl: str | None = None
+    comparison_response_id: str | None = None
+    prewarm: Literal[False] = False
+
+
+class Labels(Body):
+    """These steer OpenAI's billing, storage and routing, and cannot change an answer."""
+
+    user: str | None = None
+    safety_identifier: str | None = None
+    metadata: dict[str, JsonValue] | None = None
+    service_tier: str | None = None
+    store: bool = False
+    prompt_cache_key: str | None = None
+    prompt_cache_retention: str | None = None
+    prompt_cache_options: PromptCacheOptions | None = None
 
 
 class Sampling(Body):
@@ -63,40 +98,57 @@ class Sampling(Body):
     verify: str | None = None
 
 
-class Generation(Sampling):
-    model: str | None = None
-    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+class Generation(Addressed, Labels, Sampling):
     seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)] | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    response_format: ResponseFormat = ResponseFormat(type="text")
-    user: str | None = None  # a label, which asks for nothing
+    prediction: Prediction | None = None
 
-    def options(self, choice: int) -> dict[str, Any]:
+    def options(self, choice: int = 0) -> Json:
         options = {name: getattr(self, name) for name in Sampling.model_fields}
         options["seed"] = None if self.seed is None else (self.seed + choice) % (1 << 64)
-        if self.response_format.type == "json_object":
-            options["json_schema"] = {"type": "object"}
-        elif self.response_format.type == "json_schema":
-            if self.response_format.json_schema is None:
-                raise ApiError(400, "response_format needs its json_schema", "response_format.json_schema")
-            options["json_schema"] = self.response_format.json_schema.content
+        options["prediction"] = (self.prediction and self.prediction.text()) or None
         return options
 
 
-class CompletionRequest(Generation):
+class Choices(Generation):
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    response_format: ResponseFormat = ResponseFormat(type="text")
+
+    def options(self, choice: int = 0) -> Json:
+        return super().options(choice) | {"json_schema": self.response_format.constraint()}
+
+
+class CompletionRequest(Choices):
     prompt: str | Ids | Annotated[list[str], FAIL_FAST] | Annotated[list[Ids], FAIL_FAST]
     max_tokens: int | None = 16
     logprobs: Logprobs | None = None
-    echo: Literal[False] = False
-    best_of: Literal[1] = 1
+    echo: bool = False
+    suffix: str = ""
+    best_of: int = 1
+
+    def prompts(self) -> list[Any]:
+        prompt = self.prompt
+        return [prompt] if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int) else list(prompt)
+
+    def options(self, choice: int = 0) -> Json:
+        if self.best_of not in (1, self.n):
+            raise unsupported("best_of", "ask for n choices with logprobs, and pick among them")
+        if self.echo and self.suffix:
+            raise ApiError(400, "echo cannot be combined with suffix", "echo")
+        own = {"logprobs": self.logprobs, "prompt_logprobs": self.logprobs if self.echo else None}
+        return super().options(choice) | own | {"suffix": self.suffix or None}
 
 
 class Function(Body):
     name: Annotated[str, Field(pattern=r"^[\w.-]{1,128}$")]
     description: str = ""
-    parameters: dict[str, Any] = {"type": "object", "properties": {}}
+    parameters: Json = Field({"type": "object", "properties": {}})
     strict: bool = False
+
+    def as_tool(self) -> Json:
+        function = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        return {"type": "function", "function": function | ({"strict": True} if self.strict else {})}
 
 
 class Tool(Body):
@@ -104,34 +156,99 @@ class Tool(Body):
     function: Function
 
 
-class ChatRequest(Generation):
-    messages: Annotated[list[dict[str, Any]], Field(min_length=1, fail_fast=True)]
+class AllowedTools(Body):
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[Tool], FAIL_FAST]
+
+
+class AllowedChoice(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+def tool_options(functions: list[Function], mode: str, chosen: list[Function] | None = None) -> Json:
+    """`chosen` narrows the functions that may be called. With the mode "function" it is the one that must be."""
+    names = {function.name for function in chosen or functions}
+    if chosen == [] or names - {function.name for function in functions} or (mode == "required" and not names):
+        raise ApiError(400, "tool_choice asks for a function that is not among the tools", "tool_choice")
+    if not functions:
+        return {}
+    if mode == "function":
+        choice = {"type": "function", "function": {"name": names.pop()}}
+        return {"tools": [function.as_tool() for function in functions], "tool_choice": choice}
+    return {"tools": [function.as_tool() for function in functions if function.name in names], "tool_choice": mode}
+
+
+def template_arguments(effort: Effort | None, verbosity: Verbosity | None, stated: Json | None) -> Json:
+    """Templates know either levels of effort or a switch, so an effort sets both."""
+    arguments: Json = {"verbosity": verbosity} if verbosity else {}
+    if effort:
+        arguments |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+    return arguments | (stated or {})
+
+
+def _checked_message(message: Json) -> Json:
+    if message.get("role") not in ROLES:
+        raise ValueError(f"a message's role must be one of {', '.join(ROLES)}, not {brief(message.get('role'))}")
+    if unread := [name for name in ("function_call", "audio") if message.get(name)]:
+        raise ValueError(f"a message's {unread[0]} is not supported")
+    return message
+
+
+Messages = Annotated[list[Annotated[Json, AfterValidator(_checked_message)]], Field(min_length=1, fail_fast=True)]
+
+
+class ChatPrompt(Body):
+    """All besides the messages that decides a chat's tokens."""
+
+    tools: Annotated[list[Tool], FAIL_FAST] = Field([])
+    tool_choice: Literal["none", "auto", "required"] | Annotated[Tool | AllowedChoice, Field(discriminator="type")] = (
+        "auto"
+    )
+    reasoning_effort: Effort | None = None
+    verbosity: Verbosity | None = None
+    chat_template_kwargs: Json | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+
+    def prompt_options(self) -> Json:
+        arguments = template_arguments(self.reasoning_effort, self.verbosity, self.chat_template_kwargs)
+        if self.continue_final_message and self.add_generation_prompt:
+            message = "continue_final_message cannot be combined with add_generation_prompt"
+            raise ApiError(400, message, "add_generation_prompt")
+        if self.add_generation_prompt is False and not self.continue_final_message:
+            arguments["add_generation_prompt"] = False
+        return self._tools() | {
+            "chat_template_kwargs": arguments or None,
+            "continue_final_message": self.continue_final_message,
+        }
+
+    def _tools(self) -> Json:
+        functions, choice = [tool.function for tool in self.tools], self.tool_choice
+        if isinstance(choice, AllowedChoice):
+            allowed = choice.allowed_tools
+            return tool_options(functions, allowed.mode, [tool.function for tool in allowed.tools])
+        if isinstance(choice, Tool):
+            return tool_options(functions, "function", [choice.function])
+        return tool_options(functions, choice)
+
+
+class ChatRequest(Choices, ChatPrompt):
+    refused: ClassVar[dict[str, str]] = {"functions": "use tools", "function_call": "use tool_choice"}
+
+    messages: Messages
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: Logprobs | None = None
-    tools: Annotated[list[Tool], FAIL_FAST] = []
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
-    parallel_tool_calls: bool = True
-    chat_template_kwargs: dict[str, Any] | None = None
-    store: Literal[False] = False
-    modalities: Annotated[list[Literal["text"]], FAIL_FAST] = ["text"]
+    parallel_tool_calls: bool | None = None
+    modalities: Annotated[list[Literal["text"]], FAIL_FAST] = Field(["text"])
 
-
-T = TypeVar("T", bound=Body)
-
-
-def parse(kind: type[T], data: bytes) -> T:
-    try:
-        document = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise ApiError(400, f"the body is not JSON: {error}") from error
-    if not isinstance(document, dict):
-        raise ApiError(400, "the body must be a JSON object")
-    try:
-        return kind.model_validate(document)
-    except ValidationError as error:
-        first = error.errors()[0]
-        place = ".".join(map(str, first["loc"]))[:200]
-        if first["type"] == "extra_forbidden":
-            raise ApiError(400, f"the parameter {place} is not supported", place, "unsupported_parameter") from error
-        raise ApiError(400, f"{place}: {first['msg']}", "".join(map(str, first["loc"][:1]))) from error
+    def options(self, choice: int = 0) -> Json:
+        if self.top_logprobs is not None and not self.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
+        options = super().options(choice) | self.prompt_options()
+        if self.max_completion_tokens is not None:
+            options["max_tokens"] = self.max_completion_tokens
+        if self.tools:
+            options["parallel_tool_calls"] = self.parallel_tool_calls
+        return options | {"logprobs": (self.top_logprobs or 0) if self.logprobs else None}
