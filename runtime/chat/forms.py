@@ -28,6 +28,11 @@ class CallForm:
     notation: Notation
     leading: bool = False  # so common in prose that it is a call only where no words came before
 
+    @property
+    def is_tagged(self) -> bool:
+        """Whether its opening could be nothing but the start of a call."""
+        return not (self.leading or self.open.isalpha() or not self.open)
+
     def write(self, calls: Calls) -> str:
         return "".join(self.open + piece + self.close for piece in self.notation.write(calls))
 
@@ -77,6 +82,7 @@ CALL_FORMS = [
     CallForm("fenced JSON", "```tool_call", "```", JSON),
     CallForm("fenced JSON", "```json", "```", JsonCalls(bare=True), leading=True),
     BARE_JSON,
+    CallForm("bare JSON", "", "", JsonCalls(bare=True, name_last=True), leading=True),
     CallForm("bare Python", "", "", PythonCalls(bare=True), leading=True),
 ]
 

@@ -39,10 +39,13 @@ class JsonCalls(Notation):
 
     listed: bool = False  # as the model writes them
     bare: bool = False  # with no tags, so only a tool's name tells it from other JSON
+    name_last: bool = False
 
     def heads(self, names: Iterable[str]) -> list[str]:
         if not self.bare:
             return ["{", "[{"]
+        if self.name_last:
+            return [f'{lead}"{key}":{{' for key in ("arguments", "parameters") for lead in ("{", "[{")]
         starts = [f'{lead}"name":"{name}"' for name in names for lead in ("{", '{"type":"function",')]
         return [*starts, *(f"[{start}" for start in starts)]
 

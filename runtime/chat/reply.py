@@ -134,11 +134,16 @@ class ReplyParser:
             return self._read_call(begun, at, ending)
         if is_unsure and not ending:
             return False
-        is_tag = any(len(form.open) > 9 and text.startswith(form.open, at) for form in self._forms)
-        if is_unsure and (is_tag or (ending != "stop" and len(text) - at >= LEAST_CUT_TAG and text[at] != "{")):
-            return self._skip(len(text))  # cut inside a tag, or just behind it
+        if is_unsure and self._is_cut_tag(at, ending):
+            return self._skip(len(text))
         self._follows_call = False
         return self._say(at + 1)
+
+    def _is_cut_tag(self, at: int, ending: str | None) -> bool:
+        """Of an end of the text that could have become a tag or a call."""
+        if self._follows_call or any(form.is_tagged and self._text.startswith(form.open, at) for form in self._forms):
+            return True
+        return ending != "stop" and len(self._text) - at >= LEAST_CUT_TAG and self._text[at] in "<["
 
     def _may_become(self, tag: str, at: int) -> bool:
         return len(self._text) - at < LOOKAHEAD and tag.startswith(_compact(self._text[at:]))
@@ -173,11 +178,12 @@ class ReplyParser:
             return False
         # It is no call. If the model finished it, its words are shown without the tags; if not, it was cut.
         form, self._follows_call = begun[0][0], False
-        if form.leading or not form.open or form.open.isalpha():
+        if not form.is_tagged:
             return self._say(at + 1) if ending == "stop" or is_whole else self._skip(len(text))
         start, closer = at + len(form.open), next(filter(None, (each.close for each, _ in begun)), "")
         end = text.find(closer, start) if closer else -1
-        if end < 0 and not is_whole:
+        is_quoted = ending != "stop" and text.count('"', start, end) % 2
+        if (end < 0 or is_quoted) and not is_whole:
             return self._skip(len(text))
         self._skip(start)
         self._say(len(text) if end < 0 else end)

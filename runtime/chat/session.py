@@ -71,6 +71,8 @@ class Chat:
         if isinstance(said, str):
             said = {"role": "user", "content": said}
         new = plain_data([said] if is_message(said) else list_of("a message", said, "chat messages, or else text"))
+        if not new:
+            raise ForetreeError("there is no message to send")
         if options.get("continue_final_message"):
             raise ForetreeError("continue_final_message goes with generate, not with a chat")
         return self._steps(*self._start(new, options), options, steps)
@@ -104,7 +106,8 @@ class Chat:
             if not runs or len(runs) < len(reply.tool_calls) or reply.finish_reason == "cancelled":
                 yield step[-1]
                 return
-            yield dataclasses.replace(step[-1], finish_reason=None)
+            gap = "\n\n" if reply.content else ""  # between its words and those of the next reply
+            yield dataclasses.replace(step[-1], content=step[-1].content + gap, finish_reason=None)
             options = options | {"tool_choice": "auto" if len(steps) < self._max_steps else "none"}
             kept, dropped, chunks = self._start([], options)
 

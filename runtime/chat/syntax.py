@@ -1,10 +1,13 @@
 """What a reply may hold. Its parser and its grammar both go by this, so that they agree."""
 
+import itertools
+from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from foretree.runtime.chat.forms import BARE_JSON, CALL_FORMS, TAGGED_JSON, THOUGHT_FORMS, CallForm, ThoughtForm
 from foretree.runtime.chat.framing import Framing
+from foretree.runtime.chat.messages import Message
 from foretree.runtime.chat.template import ChatTemplate
 from foretree.runtime.chat.tools import Tool
 from foretree.runtime.errors import ForetreeError
@@ -19,6 +22,7 @@ class Opening(NamedTuple):
     template: ChatTemplate
     tail: str
     begun: str | None  # the message that is continued
+    messages: list[Message]
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,10 @@ class ReplySyntax:
         template, tail = opening.template, "" if is_users or opening.begun else opening.tail.rstrip()
         tools, parallel = {tool.name: tool for tool in framing.tools or [] if tool.name}, options.parallel_tool_calls
         bound = bool(options.json_schema) or framing.must_call
+        if bound and tools and not template.lists_tools:  # a model that was not taught tools gets stuck on one
+            repeated = _repeated_tools(opening.messages)
+            others = {name: tool for name, tool in tools.items() if name not in repeated}
+            tools = others if others or not framing.must_call else tools
         is_constrained = bool(tools) and not is_users and (bound or any(tool.constrained for tool in tools.values()))
         if parallel is None:  # a model that was not taught when to stop would call for ever
             parallel = not (tools and bound) or (template.shows_parallel_calls and not framing.names_one)
@@ -63,6 +71,14 @@ class ReplySyntax:
         if self.bound or (self.grammar_forms and any(tool.strict for tool in self.tools.values())):
             return self.grammar_forms
         return [*filter(None, [self.own_form]), *CALL_FORMS] if self.tools else []
+
+
+def _repeated_tools(messages: list[Message]) -> set[str]:
+    """Those that were called twice with the same arguments since the user last spoke."""
+    turn = itertools.takewhile(lambda message: message["role"] != "user", reversed(messages))
+    calls = [call["function"] for message in turn for call in message.get("tool_calls", [])]
+    counts = Counter((call["name"], repr(call["arguments"])) for call in calls)
+    return {name for (name, _), count in counts.items() if count > 1}
 
 
 def _likely_forms(template: ChatTemplate, bound: bool, must_call: bool) -> list[CallForm]:

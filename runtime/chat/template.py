@@ -96,7 +96,7 @@ class ChatTemplate:
 
     @cached_property
     def thought_forms(self) -> list[ThoughtForm]:
-        return [form for form in THOUGHT_FORMS if form.close in self._source or self.has_token(form.close)]
+        return [form for form in THOUGHT_FORMS if any(tag in self._source or self.has_token(tag) for tag in form)]
 
     @cached_property
     def lists_tools(self) -> Variables | None:

@@ -17,6 +17,7 @@ Json = dict[str, Any]
 ONE = ("items", "additionalItems", "additionalProperties", "contains", "propertyNames", "not", "if", "then", "else")
 LISTS = ("prefixItems", "allOf", "anyOf", "oneOf")
 NAMED = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
+CONDITIONS = ("not", "if")  # narrowing these would widen the whole
 OF_OTHER_KEYS = {"additionalProperties", "patternProperties", "unevaluatedProperties", "propertyNames", "minProperties"}
 OF_KEYS = {"properties", "required", *OF_OTHER_KEYS}
 OF_DOCUMENT = ("$defs", "definitions", "$schema", "$id", "x-guidance")
@@ -95,7 +96,7 @@ def closed(root: Json) -> Json:
             fork, key = forks[0]
             rest = [{k: v for k, v in part.items() if v is not fork[key]} for part in parts]
             return document | {key: [close({"allOf": [*rest, branch]}) for branch in fork[key]]}
-        schema = _map_children(schema, close)
+        schema = _map_children(schema, close) | {key: schema[key] for key in CONDITIONS if key in schema}
         if "discriminator" in schema and "oneOf" in schema:  # the tag keeps them apart, which llguidance cannot see
             schema["anyOf"] = schema.pop("oneOf")
         properties, required = schema.get("properties"), schema.get("required")

@@ -124,7 +124,7 @@ class Tokenizer:
         begun = messages[-1]["content"] if framing.continues else None
         if begun and not text[-1:].isspace():  # the template has trimmed it
             begun = begun.rstrip()
-        return Encoded(ids, Opening(template, text[-TAIL:], begun))
+        return Encoded(ids, Opening(template, text[-TAIL:], begun, messages))
 
     def _encode_framed(
         self, given: Any, frame: Callable[[Any], str], add_special_tokens: bool, context: int | None
