@@ -86,6 +86,14 @@ def test_a_prediction_saves_rounds_and_leaves_the_text(model, monkeypatch):
     assert float(rounds) < plain.stats.rounds / 3
 
 
+def test_a_large_body_is_read_and_no_more_than_the_limit_is_spelled_out(model):
+    with client_of(model, max_body=1 << 20) as client:
+        assert client.post("/tokenize", json={"content": "~" * 300000}).json()["count"] == 300000
+        refusal = client.post("/tokenize", json={"content": "~" * 300000, "with_pieces": True})
+        assert (refusal.status_code, "at most 262144" in refusal.text) == (400, True)
+        assert client.post("/detokenize", json={"tokens": [5] * 300000}).json()["error"]["param"] == "tokens"
+
+
 def test_a_drafters_failure_is_a_metric(model, monkeypatch, caplog):
     fix_latency(monkeypatch, lambda rows: 1)
     monkeypatch.setattr(SuffixDrafter, "guess", lambda *_: 1 / 0)

@@ -1,5 +1,6 @@
 """The routes."""
 
+import asyncio
 import functools
 import secrets
 import time
@@ -28,6 +29,8 @@ from foretree.server.requests import ChatRequest, CompletionRequest, Generation
 from foretree.server.responses.reply import ResponseReply
 from foretree.server.responses.request import ResponseRequest, response_choices
 from foretree.server.tokens import DetokenizeRequest, TokenizeRequest, TokenService
+
+SMALL_BODY = 1 << 16  # bytes that are checked in milliseconds; the largest body takes a second
 
 T = TypeVar("T", bound=Addressed)
 
@@ -66,7 +69,8 @@ def create_app(model: Model, options: ServerOptions) -> ASGIApp:
 
     async def read(kind: type[T], request: Request) -> T:
         try:
-            body = parse(kind, await _limited_body(request, options.max_body))
+            data = await _limited_body(request, options.max_body)
+            body = parse(kind, data) if len(data) <= SMALL_BODY else await asyncio.to_thread(parse, kind, data)
             require_model(body.model)
         except ApiError as error:
             if issubclass(kind, Generation):

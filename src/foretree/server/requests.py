@@ -4,6 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, Field, JsonValue
 
+from foretree.runtime.chat.tools import MAX_TOOLS
 from foretree.runtime.errors import brief
 from foretree.server.bodies import FAIL_FAST, Addressed, Body, Json, unsupported
 from foretree.server.errors import ApiError
@@ -12,6 +13,7 @@ MAX_CHOICES = 16
 MAX_LOGPROBS = 20
 MAX_STOPS = 64
 ROLES = ("system", "developer", "user", "assistant", "tool")
+FEW_TOOLS = Field(max_length=MAX_TOOLS, fail_fast=True)
 
 Logprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Ids = Annotated[list[int], FAIL_FAST]
@@ -201,7 +203,7 @@ Messages = Annotated[list[Annotated[Json, AfterValidator(_checked_message)]], Fi
 class ChatPrompt(Body):
     """All besides the messages that decides a chat's tokens."""
 
-    tools: Annotated[list[Tool], FAIL_FAST] = Field([])
+    tools: Annotated[list[Tool], FEW_TOOLS] = Field([])
     tool_choice: Literal["none", "auto", "required"] | Annotated[Tool | AllowedChoice, Field(discriminator="type")] = (
         "auto"
     )

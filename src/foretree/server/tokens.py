@@ -17,7 +17,7 @@ from foretree.server.errors import ApiError, json_response, refusal_of
 from foretree.server.requests import ChatPrompt, Messages
 
 MAX_AT_ONCE = 2  # tokenizing takes a hundred times a text's size in memory
-MAX_IDS = 1 << 18  # decoding holds Python's lock throughout
+MAX_IDS = 1 << 18  # that are spelled out, since decoding and writing JSON hold Python's lock throughout
 
 
 class TokenizeRequest(Addressed, ChatPrompt):
@@ -54,6 +54,8 @@ class TokenService:
         def work() -> Json:
             ids, spell = request.ids(self._model), internals_of(self._model).tokenizer.spelling
             answer: Json = {"tokens": ids, "count": len(ids), "max_model_len": self._model.context}
+            if len(ids) > MAX_IDS and (request.return_token_strs or request.with_pieces):
+                raise ApiError(400, f"the text has {len(ids)} tokens, and at most {MAX_IDS} can be spelled out")
             spellings = {token: spell(token) for token in set(ids)}
             if request.return_token_strs:
                 answer["token_strs"] = [spellings[token].decode(errors="replace") for token in ids]

@@ -11,6 +11,7 @@ from foretree.server.bodies import FAIL_FAST, Body, Json
 from foretree.server.choices import Choice
 from foretree.server.errors import ApiError
 from foretree.server.requests import (
+    FEW_TOOLS,
     Effort,
     Function,
     Generation,
@@ -38,7 +39,7 @@ class FunctionTool(Function, Typed):  # in this order the type is checked first,
 class AllowedChoice(Body):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
-    tools: Annotated[list[FunctionTool], FAIL_FAST]
+    tools: Annotated[list[FunctionTool], FEW_TOOLS]
 
 
 class PlainFormat(Body):
@@ -80,7 +81,7 @@ class ResponseRequest(Generation):
     input: str | Annotated[list[Item], FAIL_FAST] = Field([])
     instructions: str | None = None
     max_output_tokens: int | None = None
-    tools: Annotated[list[FunctionTool], FAIL_FAST] = Field([])
+    tools: Annotated[list[FunctionTool], FEW_TOOLS] = Field([])
     tool_choice: (
         Literal["none", "auto", "required"] | Annotated[FunctionTool | AllowedChoice, Field(discriminator="type")]
     ) = "auto"
