@@ -2,7 +2,9 @@
 
 import argparse
 import http.client
+import itertools
 import json
+import operator
 import random
 import re
 import socket
@@ -26,9 +28,9 @@ CHATS = [[{"role": "user", "content": case.prompt}] for case in read_cases(BUILT
 MALFORMED = ["{", "[]", '{"messages": 3}', '{"messages": [{}]}', json.dumps({"messages": CHATS[0], "top_p": 9})]
 
 
-def post(port: int, body: str) -> http.client.HTTPConnection:
+def post(port: int, body: str, route: str = "chat/completions") -> http.client.HTTPConnection:
     connection = http.client.HTTPConnection("127.0.0.1", port)
-    connection.request("POST", "/v1/chat/completions", body)
+    connection.request("POST", f"/v1/{route}", body)
     return connection
 
 
@@ -43,38 +45,46 @@ def ask(port: int, **request: Any) -> tuple[int, str]:
         return 200, "".join(event["choices"][0]["delta"]["content"] for event in events)
 
 
+def respond(port: int, **request: Any) -> str:
+    with closing(post(port, json.dumps(request | {"stream": True}), "responses")) as connection:
+        events = [json.loads(line[6:]) for line in connection.getresponse() if line.startswith(b"data: ")]
+    return "".join(event["delta"] for event in events if event["type"] == "response.output_text.delta")
+
+
 def overhead(model: foretree.Model) -> None:
-    """Both use one model, since two copies of the weights can differ in speed by more than the server costs."""
+    """All use one model, since two copies of the weights can differ in speed by more than the server costs."""
     options = ServerOptions("model", api_key=None, capacity=8, max_body=1 << 20, origins=[])
     server = uvicorn.Server(uvicorn.Config(create_app(model, options), log_level="warning"))
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as pool:
         pool.submit(server.run, [listener])
+        port = listener.getsockname()[1]
         runs = {
-            "server": lambda messages: ask(listener.getsockname()[1], messages=messages, max_tokens=64, stream=True)[1],
-            "library": lambda messages: model.generate(messages, max_tokens=64).text,
+            "library": lambda messages: model.generate(messages, max_tokens=64).content,
+            "/v1/chat/completions": lambda messages: ask(port, messages=messages, max_tokens=64, stream=True)[1],
+            "/v1/responses": lambda messages: respond(port, input=messages, max_output_tokens=64),
         }
-        ratios = []
+        orders, seconds = itertools.cycle(itertools.permutations(runs)), {name: [] for name in runs}
         try:
-            for at, messages in enumerate(CHATS * 3):
-                texts, seconds = set(), {}
-                for name in sorted(runs, reverse=bool(at % 2)):
+            for messages in CHATS * 3:
+                texts = set()
+                for name in next(orders):
                     model.reset()
                     start = time.perf_counter()
                     texts.add(runs[name](messages))
-                    seconds[name] = time.perf_counter() - start
+                    seconds[name].append(time.perf_counter() - start)
                 assert len(texts) == 1
-                ratios.append(seconds["server"] / seconds["library"])
         finally:
             server.should_exit = True
-    print(
-        f"streaming through the server takes {statistics.median(ratios):.3f}x the library's time (median)", flush=True
-    )
+    library = seconds.pop("library")
+    for route, times in seconds.items():
+        ratio = statistics.median(map(operator.truediv, times, library))
+        print(f"streaming through {route} takes {ratio:.3f}x the library's time (median)", flush=True)
 
 
 def soak(port: int, pid: int, model: foretree.Model, count: int, clients: int) -> None:
     kinds = [{}, {"temperature": 0.8, "seed": 5}, {"regex": "[A-Za-z ]{5,30}"}, {"stop": " the"}]
     cases = [(messages, {"max_tokens": 8} | kind) for messages in CHATS for kind in kinds]
-    expected = [model.generate(messages, drafter="off", **options).text for messages, options in cases]
+    expected = [model.generate(messages, drafter="off", **options).content for messages, options in cases]
     megabytes = []
 
     def one(number: int) -> str:
@@ -107,7 +117,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     args = parser.parse_args()
     command = [sys.executable, "-m", "foretree", "serve", args.bundle, "--port", "0", "--threads", str(args.threads)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+    with subprocess.Popen([*command, "--no-request-log"], stderr=subprocess.PIPE, text=True) as server:
         try:
             port = int(re.findall(r":(\d+)/v1", server.stderr.readline())[0])
             with foretree.load(args.bundle, threads=args.threads) as model:
