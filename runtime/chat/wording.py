@@ -5,16 +5,11 @@ import json
 from foretree.runtime.chat.tools import Json
 from foretree.runtime.sampling.schemas import fields_of
 
-# Without the example, a small model calls a function whatever it is asked.
-TOOLS = """You can call these functions:
-<tools>
-{}
-</tools>
-To call one, reply with <tool_call>{{"name": <its name>, "arguments": <a JSON object>}}</tool_call>. \
-If none helps, answer in words, like this:
-
-User: What is the capital of Peru?
-Assistant: The capital of Peru is Lima."""
+TOOLS = (
+    "You can call these functions:\n<tools>\n{}\n</tools>\n"
+    'To call one, reply with <tool_call>{{"name": <its name>, "arguments": <a JSON object>}}</tool_call>. '
+    "If none helps, answer in words."
+)
 
 # A model that is not told starts "3 March 2027", which the grammar turns into the year 3027.
 FORMATS = {

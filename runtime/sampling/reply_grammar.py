@@ -75,19 +75,20 @@ class _Writer:
         """Words may stand anywhere. Once a call has opened, it must fit; its closing tag is among the words."""
         syntax = self._syntax
         tags = [form.open for form in syntax.thoughts] + [form.open for form in syntax.grammar_forms if form.open]
-        items = [f"{self._up_to(form.open, tags)} {self._thought_to_its_end(form)}" for form in syntax.thoughts]
+        words = self._words(tags)
+        items = [f"{self._up_to(form.open, words)} {self._thought_to_its_end(form)}" for form in syntax.thoughts]
         for form in syntax.grammar_forms:
             if form.open:
-                items.append(f"{self._up_to(form.open, tags)} SPACE? {self._calls(form)}")
+                items.append(f"{self._up_to(form.open, words)} SPACE? {self._calls(form)}")
                 continue
             for name in self._arguments:  # only a tool's name shows that bare JSON is a call
                 before = r"/[\s\[,;]*/" if form.leading else "TEXT?"
                 head = rf'{before} /\{{\s*("type":\s*"function",\s*)?"name"\s*:\s*/ {_literal(_literal(name))}'
-                items.append(f"{self._words(tags)} {self._rule(head, '[lazy]')} {self._json_call_after_name(name)}")
-        return f"{_either(items)}* {self._words(tags)} TEXT?"
+                items.append(f"{words} {self._rule(head, '[lazy]')} {self._json_call_after_name(name)}")
+        return f"{_either(items)}* {words} TEXT?"
 
     def _thought_to_its_end(self, form: ThoughtForm) -> str:
-        return self._up_to(form.close, [form.close])
+        return self._up_to(form.close, self._words([form.close]))
 
     def _words(self, tags: Collection[str]) -> str:
         """Text and special tokens, up to the last of those. None of them starts one of the tags."""
@@ -95,12 +96,12 @@ class _Writer:
         tokens = sorted(set(self._special.values()) - kept_out)
         return self._rule(f"(TEXT? <[{','.join(map(str, tokens))}]>)*") if tokens else ""
 
-    def _up_to(self, tag: str, tags: Collection[str]) -> str:
-        """Anything, and then the tag: as its token, or spelled out."""
+    def _up_to(self, tag: str, words: str = "") -> str:
+        """Any text, after these `words`, and then the tag: as its token, or spelled out."""
         ways = [self._rule(f"TEXT? {_literal(tag)}", "[lazy]")]
         if isinstance(self._pieces(tag)[0], int):
             ways.append(f"TEXT? {self._tag(tag)}")
-        return self._rule(f"{self._words(tags)} {_either(ways)}")
+        return self._rule(f"{words} {_either(ways)}")
 
     def _calls(self, form: CallForm) -> str:
         """What stands between a form's tags. Tools that its notation cannot express are called in JSON."""
@@ -152,13 +153,14 @@ class _Writer:
     def _argument(self, notation: Notation, key: str, schema: object, root: Json) -> str:
         """Text is written as the notation has it. Any other value is JSON, which the parser takes in all of them."""
         own = schema if isinstance(schema, dict) else {"allOf": [schema]}
-        value = self._json(own | {name: root[name] for name in DEFINITIONS if name in root}, CALL_LAYOUT)
+        definitions = {name: root[name] for name in DEFINITIONS if name in root and "$ref" in repr(own)}
+        value = self._json({key: part for key, part in own.items() if key not in ANNOTATIONS} | definitions, CALL_LAYOUT)
         target = resolve(own["$ref"], root) if own.keys() - ANNOTATIONS == {"$ref"} else own
         words = _choices(target)
         if isinstance(notation, GemmaCall):
             quote = self._tag(notation.quote)
             if is_free_text(own) or words:
-                value = f"{quote} {f'{words} {quote}' if words else self._up_to(notation.quote, self._special)}"
+                value = f"{quote} {f'{words} {quote}' if words else self._up_to(notation.quote)}"
             return f"{_literal(key + ':')} {value}"
         if isinstance(notation, TaggedArguments):
             head = " SPACE? ".join(
@@ -166,7 +168,7 @@ class _Writer:
             )
             pad = '"\\n"?' if notation.own_lines else ""
             if is_free_text(own):
-                return f"{head} {self._up_to(notation.value_end, self._special)} SPACE?"
+                return f"{head} {self._up_to(notation.value_end)} SPACE?"
             return f"{head} {pad} {words or value} {pad} {self._tag(notation.value_end)} SPACE?"
         is_flag = own.get("type") == "boolean" and own.keys() <= {"type", *ANNOTATIONS}
         return f"{_literal(key + '=')} " + ('("True" | "False")' if is_flag else value)
