@@ -157,6 +157,20 @@ def extraction(load: Callable[..., foretree.Model]) -> None:
             jsonschema.validate(json.loads(result.text), SCHEMA)
 
 
+def assistant(load: Callable[..., foretree.Model]) -> None:
+    def save_order(order_number: int, customer_name: str, city: str, product: str, quantity: int, paid: bool) -> None:
+        """Stores a customer's order."""
+
+    with load() as model:
+        prompts = [chat(f"Save this order.\n\n{record}") for record in RECORDS]
+        assert all(result.tool_calls for result in compare("a call of a function", model, prompts, tools=[save_order]))
+        plain = [model.generate(chat(text), max_tokens=96, drafter="off").text for text in SHORT[:3]]
+        for text, answer in zip(SHORT, plain, strict=False):
+            words = [word if at % 10 else "thing" for at, word in enumerate(answer.split(" "), 1)]
+            compare("no prediction", model, [chat(text)], max_tokens=96)
+            compare("a tenth of the prediction wrong", model, [chat(text)], max_tokens=96, prediction=" ".join(words))
+
+
 def batches(load: Callable[..., foretree.Model]) -> None:
     with load(max_sequences=8, context=1024) as model:
 
@@ -189,7 +203,9 @@ def capacity(load: Callable[..., foretree.Model]) -> None:
     print(f"with room for 8,192, a short chat takes {statistics.median(b / a for a, b in runs):.2f}x its time with 512")
 
 
-WORKLOADS = {work.__name__: work for work in (editing, worst, usual, picked, turns, extraction, batches, capacity)}
+WORKLOADS = {
+    work.__name__: work for work in (editing, worst, usual, picked, turns, extraction, assistant, batches, capacity)
+}
 
 
 def main() -> None:

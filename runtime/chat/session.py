@@ -1,8 +1,8 @@
 """`Chat`: a conversation that keeps its history, makes room in the context, and runs Python functions as tools."""
 
-import bisect
 import dataclasses
 import inspect
+import itertools
 import logging
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing
@@ -11,11 +11,11 @@ from typing import Any, Unpack
 import pydantic
 import pydantic_core
 
-from foretree.runtime.chat.framing import Framing
 from foretree.runtime.chat.messages import Message, is_message
 from foretree.runtime.chat.tools import Tool, parse_tools
+from foretree.runtime.chat.trimming import INSTRUCTING, trim
 from foretree.runtime.checks import list_of, whole_number
-from foretree.runtime.errors import ContextLengthError, ForetreeError, brief
+from foretree.runtime.errors import ForetreeError, brief
 from foretree.runtime.request.builder import GenerateOptions
 from foretree.runtime.request.results import Chunk, Result, ToolCall, result_of
 from foretree.runtime.text.template import plain_data
@@ -25,6 +25,8 @@ Said = str | Mapping[str, Any] | Iterable[Mapping[str, Any]]
 Stream = Generator[Chunk, None, None]
 
 MAX_STEPS = 8
+# Of the history, when it is trimmed. Dropping any makes the cache useless behind it, so that had better be rare.
+KEPT_SHARE = 0.5
 
 logger = logging.getLogger("foretree")
 
@@ -63,7 +65,8 @@ class Chat:
 
     def clear(self) -> None:
         """Starts over, with the same system message."""
-        self.messages[:], self.forgotten[:] = self.messages[: _count_system(self.messages)], []
+        self.messages[:] = itertools.takewhile(lambda message: message["role"] in INSTRUCTING, list(self.messages))
+        self.forgotten.clear()
 
     def _turn(self, said: Said, given: Mapping[str, Any], steps: list[list[Chunk]]) -> Stream:
         """Not a generator itself, so that bad arguments raise at once."""
@@ -71,14 +74,14 @@ class Chat:
         if isinstance(said, str):
             said = {"role": "user", "content": said}
         new = plain_data([said] if is_message(said) else list_of("a message", said, "chat messages, or else text"))
-        if not new:
-            raise ForetreeError("there is no message to send")
+        if not new or not all(map(is_message, new)):
+            raise ForetreeError(f"a message must be text, a dict or a list of dicts, not {brief(said)}")
         if options.get("continue_final_message"):
             raise ForetreeError("continue_final_message goes with generate, not with a chat")
         return self._steps(*self._start(new, options), options, steps)
 
     def _start(self, new: list[Message], options: Mapping[str, Any]) -> tuple[list[Message], list[Message], Stream]:
-        kept, dropped = self._fitted([*self.messages, *new], options)
+        kept, dropped = trim([*self.messages, *new], options, self._tokenizer, self._context, KEPT_SHARE)
         return kept, dropped, self._stream(kept, **options)
 
     def _steps(
@@ -110,37 +113,6 @@ class Chat:
             yield dataclasses.replace(step[-1], content=step[-1].content + gap, finish_reason=None)
             options = options | {"tool_choice": "auto" if len(steps) < self._max_steps else "none"}
             kept, dropped, chunks = self._start([], options)
-
-    def _fitted(self, messages: list[Message], options: Mapping[str, Any]) -> tuple[list[Message], list[Message]]:
-        """Drops the oldest exchanges if an answer has no room.
-
-        Dropping any makes the cache useless behind the system message. So half of the history goes at once, and the
-        next turns start from the cache again.
-        """
-        framing = Framing.parse(options)
-        first, context = _count_system(messages), self._context
-
-        def size(start: int) -> int:
-            try:
-                return len(self._tokenizer.encode(messages[:first] + messages[start:], framing, context).ids)
-            except ContextLengthError:
-                return context + 1
-
-        wanted = options.get("max_tokens")
-        most = context - (min(wanted, context // 2) if isinstance(wanted, int) else context // 4)
-        if size(first) <= most:
-            return messages, []
-        starts = [at for at, message in enumerate(messages) if at > first and message.get("role") == "user"]
-        if not starts:
-            return messages, []
-        target = (size(starts[-1]) + most) // 2
-        start = starts[bisect.bisect(starts, False, hi=len(starts) - 1, key=lambda start: size(start) <= target)]
-        return messages[:first] + messages[start:], messages[first:start]
-
-
-def _count_system(messages: list[Message]) -> int:
-    roles = [message.get("role") if isinstance(message, Mapping) else None for message in messages]
-    return next((at for at, role in enumerate(roles) if role not in ("system", "developer")), len(roles))
 
 
 def _with_parsed_tools(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -26,12 +26,8 @@ class Tool:
     parameters: Json
     listing: Json  # what the template is given
     strict: bool = False
-    function: Any = None  # or a Pydantic class
-
-    @property
-    def constrained(self) -> bool:
-        """Whether a call is always written under its schema."""
-        return self.strict or self.function is not None
+    constrained: bool = False  # whether a call is always written under its schema
+    function: Any = None
 
     @property
     def definition(self) -> Json:
@@ -67,7 +63,8 @@ def _of_json(given: object) -> Tool:
     parameters = stated[key] if key else {"type": "object", "properties": {}}
     if not isinstance(parameters, dict):
         raise ForetreeError(f"the parameters of the tool {name} must be a JSON schema, not {brief(parameters)}")
-    tool = Tool(name, str(stated.get("description") or ""), parameters, listing, stated.get("strict") is True)
+    strict = stated.get("strict") is True
+    tool = Tool(name, str(stated.get("description") or ""), parameters, listing, strict, constrained=strict)
     if key not in (None, "parameters"):  # no template knows the others
         listing.clear()
         listing.update(type="function", function=tool.definition)
@@ -108,7 +105,8 @@ def _of_code(code: Any) -> Tool:
     }
     definition = {"name": name, "description": (docstring.description or "").strip(), "parameters": parameters}
     listing = {"type": "function", "function": definition}
-    return Tool(name, definition["description"], parameters, listing, function=code)  # type: ignore[arg-type]
+    function = None if isinstance(code, type) else code
+    return Tool(name, definition["description"], parameters, listing, constrained=True, function=function)  # type: ignore[arg-type]
 
 
 def chosen_tools(tools: list[Tool], choice: object) -> tuple[list[Tool], bool]:

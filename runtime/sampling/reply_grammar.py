@@ -154,7 +154,9 @@ class _Writer:
         """Text is written as the notation has it. Any other value is JSON, which the parser takes in all of them."""
         own = schema if isinstance(schema, dict) else {"allOf": [schema]}
         definitions = {name: root[name] for name in DEFINITIONS if name in root and "$ref" in repr(own)}
-        value = self._json({key: part for key, part in own.items() if key not in ANNOTATIONS} | definitions, CALL_LAYOUT)
+        value = self._json(
+            {key: part for key, part in own.items() if key not in ANNOTATIONS} | definitions, CALL_LAYOUT
+        )
         target = resolve(own["$ref"], root) if own.keys() - ANNOTATIONS == {"$ref"} else own
         words = _choices(target)
         if isinstance(notation, GemmaCall):

@@ -54,6 +54,8 @@ def test_other_callables_as_tools():
         ("cancel", ["why"]),
     ]
 
+    assert [(tool.constrained, tool.function is None) for tool in tools] == [(True, False), (True, True), (True, False)]
+
     def locked(lock: threading.Event): ...
 
     def positional(a, /): ...

@@ -79,11 +79,12 @@ def test_agents_sdk(use, weather, model, stream):
 
 
 def test_agents_sdk_on_a_real_model(use, weather):
-    """It is so small that it would repeat its call for ever, so the tool is withdrawn after one."""
     use("real")
-    tool = agents.function_tool(weather, is_enabled=lambda *_: not weather.asked)
-    agent = agents.Agent("forecaster", model="tiny", tools=[tool], output_type=Capital)
-    assert (run_agent(agent, QUESTION, stream=True).final_output, weather.asked) == (Capital(city="Oslo"), ["Oslo"])
+    agent = agents.Agent("forecaster", model="tiny", tools=[agents.function_tool(weather)], output_type=Capital)
+    assert (run_agent(agent, QUESTION, stream=True).final_output, set(weather.asked)) == (
+        Capital(city="Oslo"),
+        {"Oslo"},
+    )
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -103,9 +104,11 @@ def test_pydantic_ai_keeps_a_conversation(use):
     assert second.response.parts[0].provider_details["raw_content"] == [THOUGHT]
 
 
-def test_pydantic_ai_on_a_real_model(use):
+def test_pydantic_ai_on_a_real_model(use, weather):
     use("real")
     assert pydantic_ai.Agent("openai:tiny", output_type=Capital).run_sync(CAPITAL).output == Capital(city="Paris")
+    agent = pydantic_ai.Agent("openai:tiny", tools=[weather], output_type=Capital)
+    assert (agent.run_sync(QUESTION).output, set(weather.asked)) == (Capital(city="Oslo"), {"Oslo"})
 
 
 @pytest.mark.filterwarnings("ignore:.*ReadOnly")  # pydantic's, about LiteLLM's own types

@@ -4,10 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
+from foretree.runtime.chat.trimming import INSTRUCTING
 from foretree.runtime.errors import brief
 from foretree.server.bodies import FAIL_FAST, Body, Json
-
-INSTRUCTING = ("system", "developer")
 
 
 class Returned(Body):

@@ -1,12 +1,12 @@
 """The parameters of /v1/responses, and the chat that they start."""
 
-import bisect
 import threading
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from foretree.runtime.model import Model
+from foretree.runtime.chat.trimming import trim
+from foretree.runtime.model import Model, internals_of
 from foretree.server.bodies import FAIL_FAST, Body, Json
 from foretree.server.choices import Choice
 from foretree.server.errors import ApiError
@@ -107,7 +107,8 @@ class ResponseRequest(Generation):
         if not (messages := messages_of(items)):
             raise ApiError(400, "the request needs input or instructions", "input")
         if self.reasoning.context == "current_turn":
-            for message in messages[: max(_turn_starts(messages), default=0)]:
+            turn = max((at for at, message in enumerate(messages) if message["role"] == "user"), default=0)
+            for message in messages[:turn]:
                 message.pop("reasoning_content", None)
         return messages
 
@@ -136,23 +137,5 @@ class ResponseRequest(Generation):
 def response_choices(model: Model, request: ResponseRequest, cancel: threading.Event) -> list[Choice]:
     messages, options = request.messages(), request.options()
     if request.truncation == "auto":
-        room = min(options["max_tokens"] or model.context // 4, model.context // 2)
-        messages = _truncated(model, messages, request.prompt_options(), model.context - room)
+        messages, _ = trim(messages, options, internals_of(model).tokenizer, model.context, share=1)
     return [Choice(model.astream(messages, cancel=cancel, **options))]
-
-
-def _turn_starts(messages: list[Json]) -> list[int]:
-    return [at for at, message in enumerate(messages) if message["role"] == "user"]
-
-
-def _truncated(model: Model, messages: list[Json], prompt_options: Json, most: int) -> list[Json]:
-    """Drops the oldest turns until the rest fit. System messages and the last turn always stay."""
-
-    def since(start: int) -> list[Json]:
-        return [message for at, message in enumerate(messages) if at >= start or message["role"] == "system"]
-
-    def fits(start: int) -> bool:
-        return len(model.tokenize(since(start), **prompt_options)) <= most
-
-    starts = [0, *_turn_starts(messages)]
-    return since(starts[bisect.bisect_left(starts, True, hi=len(starts) - 1, key=fits)])
