@@ -65,7 +65,7 @@ def overhead(model: foretree.Model) -> None:
         }
         orders, seconds = itertools.cycle(itertools.permutations(runs)), {name: [] for name in runs}
         try:
-            for messages in CHATS * 3:
+            for messages in CHATS * 6:
                 texts = set()
                 for name in next(orders):
                     model.reset()

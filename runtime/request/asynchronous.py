@@ -1,13 +1,18 @@
 """Streams for asyncio. One background thread runs the loop for all of a model's."""
 
 import asyncio
+import math
 import os
+import time
 from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
 
 from foretree.runtime.request.request import Request
 from foretree.runtime.request.results import Chunk
 from foretree.runtime.scheduler import Scheduler
+
+# Waking the reader, and a client behind it, takes a core from the kernels. So quick rounds are handed over together.
+WAKE_SECONDS = 0.03
 
 
 class AsyncStreams:
@@ -18,7 +23,13 @@ class AsyncStreams:
     async def stream(self, request: Request) -> AsyncGenerator[Chunk, None]:
         loop, news, sequence = asyncio.get_running_loop(), asyncio.Event(), request.sequence
 
+        told = -math.inf
+
         def tell() -> None:
+            nonlocal told
+            if sequence.stats.rounds > 1 and not sequence.ended and time.monotonic() < told + WAKE_SECONDS:
+                return
+            told = time.monotonic()
             try:
                 loop.call_soon_threadsafe(news.set)
             except RuntimeError:  # the event loop has closed
