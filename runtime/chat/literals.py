@@ -2,11 +2,12 @@
 
 import ast
 import json
-import math
 import re
+import sys
 from typing import Any
 
 GEMMA_QUOTES = ('<|"|>', "<escape>")
+LARGEST = sys.float_info.max
 MAX_DEPTH = 50  # so that a call fits in a later message
 CONSTANTS = {"true": True, "false": False, "null": None, "True": True, "False": False, "None": None}
 CLOSERS = {"{": "}", "[": "]", "(": ")"}
@@ -37,10 +38,13 @@ def read_value(text: str, at: int, depth: int = 0) -> tuple[Any, int]:
         return _unescaped(found[0]), found.end()
     if not (found := _WORD.match(text, at)):
         raise ValueError("no value")
-    value = CONSTANTS[found[0]] if found[0] in CONSTANTS else json.loads(found[0])
-    if isinstance(value, float) and not math.isfinite(value):
-        raise ValueError("JSON has no such number")
-    return value, found.end()
+    if found[0] in CONSTANTS:
+        return CONSTANTS[found[0]], found.end()
+    if not found[0][-1].isdigit():  # such as NaN, which JSON lacks
+        raise ValueError("no number")
+    number = json.loads(found[0])
+    # A grammar allows 1e999, and the call must still go into JSON.
+    return max(-LARGEST, min(LARGEST, number)) if isinstance(number, float) else number, found.end()
 
 
 def read_items(text: str, at: int, closer: str, sign: str, depth: int = 0) -> tuple[list[tuple[str | None, Any]], int]:

@@ -22,7 +22,13 @@ from foretree.runtime.chat.syntax import ReplySyntax
 from foretree.runtime.sampling.grammar_probe import JSON_LAYOUT
 from foretree.runtime.sampling.schemas import Json, fields_of, resolve
 
-CALL_LAYOUT = JSON_LAYOUT | {"item_separator": ", ?", "key_separator": ": ?"}  # some models are taught no spaces
+# Some models are taught calls with no spaces, or in ASCII.
+CALL_LAYOUT = JSON_LAYOUT | {
+    "item_separator": ", ?",
+    "key_separator": ": ?",
+    "json_allow_general_unicode_escapes": True,
+}
+NULL = {"type": "null"}
 DEFINITIONS = ("$defs", "definitions")
 OF_A_PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", "$schema", *DEFINITIONS, *ANNOTATIONS}
 TERMINALS = r"""
@@ -30,6 +36,7 @@ TEXT: /(?s:.+)/
 SPACE: /[ \n]{1,8}/
 COMMA: /,[ \n]{0,8}/
 COLON: /: ?/
+SINGLE_QUOTED: /'([^'\\\x00-\x1f]|\\['"\\nrt])*'/
 """
 
 
@@ -151,29 +158,29 @@ class _Writer:
         return first
 
     def _argument(self, notation: Notation, key: str, schema: object, root: Json) -> str:
-        """Text is written as the notation has it. Any other value is JSON, which the parser takes in all of them."""
+        """Text and constants may be written as the notation has them. The parser takes JSON in all of them too."""
         own = schema if isinstance(schema, dict) else {"allOf": [schema]}
         definitions = {name: root[name] for name in DEFINITIONS if name in root and "$ref" in repr(own)}
-        value = self._json(
-            {key: part for key, part in own.items() if key not in ANNOTATIONS} | definitions, CALL_LAYOUT
-        )
-        target = resolve(own["$ref"], root) if own.keys() - ANNOTATIONS == {"$ref"} else own
-        words = _choices(target)
+        as_json = self._json(_without_annotations(own) | definitions, CALL_LAYOUT)
+        simple, is_nullable = _without_null(own, root)
+        words, is_text = _choices(simple), is_free_text(simple)
+        constants = ['"True" | "False"'] * (simple == {"type": "boolean"}) + ['"None" | "null"'] * is_nullable
+        if isinstance(notation, TaggedArguments):
+            tags = [notation.key_start + key + notation.key_end[0], *notation.key_end[1:]]
+            head, pad = " SPACE? ".join(map(self._tag, tags)), '"\\n"?' if notation.own_lines else ""
+            if is_text:
+                return f"{head} {self._up_to(notation.value_end)} SPACE?"
+            value = _either([words or as_json, *constants])
+            return f"{head} {pad} {value} {pad} {self._tag(notation.value_end)} SPACE?"
         if isinstance(notation, GemmaCall):
             quote = self._tag(notation.quote)
-            if is_free_text(own) or words:
-                value = f"{quote} {f'{words} {quote}' if words else self._up_to(notation.quote)}"
-            return f"{_literal(key + ':')} {value}"
-        if isinstance(notation, TaggedArguments):
-            head = " SPACE? ".join(
-                map(self._tag, [notation.key_start + key + notation.key_end[0], *notation.key_end[1:]])
-            )
-            pad = '"\\n"?' if notation.own_lines else ""
-            if is_free_text(own):
-                return f"{head} {self._up_to(notation.value_end)} SPACE?"
-            return f"{head} {pad} {words or value} {pad} {self._tag(notation.value_end)} SPACE?"
-        is_flag = own.get("type") == "boolean" and own.keys() <= {"type", *ANNOTATIONS}
-        return f"{_literal(key + '=')} " + ('("True" | "False")' if is_flag else value)
+            quoted = f"{quote} {words} {quote}" if words else f"{quote} {self._up_to(notation.quote)}"
+            return f"{_literal(key + ':')} {_either([quoted if words or is_text else as_json, *constants])}"
+        if is_text:
+            constants.append("SINGLE_QUOTED")
+        elif words and not re.search(r"['\\]", words):
+            constants.append(f""" "'" {words} "'" """)
+        return f"{_literal(key + '=')} {_either([as_json, *constants])}"
 
     def _is_plain(self, name: str) -> bool:
         """Whether the arguments are independent of each other, and have names that need no quotes."""
@@ -207,6 +214,23 @@ class _Writer:
 
     def _rule(self, body: str, options: str = "") -> str:
         return self._rules.setdefault((options, body), f"r{len(self._rules)}")
+
+
+def _without_annotations(schema: Json) -> Json:
+    return {key: value for key, value in schema.items() if key not in ANNOTATIONS}
+
+
+def _without_null(schema: Json, root: Json) -> tuple[Json, bool]:
+    """What an optional value is when it is there, as Pydantic or OpenAI write that; and whether it is optional."""
+    schema, is_nullable = _without_annotations(schema), False
+    members, types = schema.get("anyOf"), schema.get("type")
+    if schema.keys() == {"type"} and isinstance(types, list):
+        members = [{"type": each} for each in types]
+    if len(schema) == 1 and isinstance(members, list) and len(members) == 2 and NULL in members:
+        other = members[1 - members.index(NULL)]
+        schema, is_nullable = _without_annotations(other) if isinstance(other, dict) else {}, True
+    target = resolve(schema["$ref"], root) if schema.keys() == {"$ref"} else schema
+    return _without_annotations(target) if isinstance(target, dict) else {}, is_nullable
 
 
 def _choices(schema: object) -> str:

@@ -18,7 +18,8 @@ PROPERTIES = {
     "unit": {"$ref": "#/$defs/unit"},
     "days": {"type": "integer", "minimum": 1, "maximum": 9},
     "code": {"type": "string", "pattern": "^[0-9]{3}$"},
-    "wet": {"type": "boolean"},
+    "wet": {"type": ["boolean", "null"]},
+    "other": {"anyOf": [{"$ref": "#/$defs/unit"}, {"type": "null"}]},
     "at": {"type": "object", "properties": {"x": {"enum": [1, "1", None]}}, "required": ["x"]},
 }
 SCHEMA = {"type": "object", "properties": PROPERTIES, "required": ["days"], "$defs": {"unit": {"enum": ["C", "1"]}}}
@@ -86,6 +87,28 @@ def test_a_strict_call_is_left_alone_if_right_and_mended_if_wrong(either_model, 
     assert mended.tool_calls[0].arguments in [{"city": 'a "b"', "unit": unit} for unit in "C1"]
     assert model.detokenize(mended.tokens).startswith(thought + wrong.partition("K")[0])
     assert model.generate(QUESTION, **options).content == "No call <is> needed."
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("qwen", None),
+        ("lfm", """<|tool_call_start|>[sky(a='São "x"', b=False, c=None, d='C')]<|tool_call_end|>"""),
+        ("gemma", """<|tool_call>call:sky{a:<|"|>São "x"<|"|>,b:false,c:null,d:<|"|>C<|"|>}<tool_call|>"""),
+        ("json", tagged("sky", a='São "x"', b=False, c=None, d="C")),
+    ],
+)
+def test_values_may_be_written_as_the_model_was_taught(tagged_model, monkeypatch, name, text):
+    optional = [{"type": "string"}, {"type": "boolean"}, {"type": "integer"}, {"$ref": "#/$defs/unit"}]
+    properties = {
+        key: {"anyOf": [own, {"type": "null"}], "default": None} for key, own in zip("abcd", optional, strict=True)
+    }
+    arguments = {"a": 'São "x"', "b": False, "c": None, "d": "C"}
+    text = text or written(tagged_model, name, **arguments)
+    steer(monkeypatch, tagged_model, text)
+    strict = tool(parameters=SCHEMA | {"properties": properties, "required": []})
+    result = tagged_model.generate(QUESTION, tools=[strict], **form(name))
+    assert (calls_of(result), tagged_model.detokenize(result.tokens[:-1])) == ([("sky", arguments)], text)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import sys
 
 import pytest
 from transformers.cli.serving.utils import _RESPONSE_TEMPLATE_FALLBACKS
@@ -178,6 +179,11 @@ def test_thoughts(either_model, text, opening, reasoning, content):
         result, inline = (read(either_model, text, seed, inline_reasoning=own, **asked) for own in (False, True))
         assert (*parts(result), result.stats.reasoning_tokens) == (reasoning, content, [], counted)
         assert (inline.reasoning, inline.content, inline.text) == ("", result.text, result.text)
+
+
+def test_a_number_past_the_largest_float_does_not_lose_its_call(spelling_model):
+    (call,) = read(spelling_model, '<tool_call>{"name": "sky", "arguments": {"days": -1e999}}').tool_calls
+    assert call.arguments == {"days": -sys.float_info.max}
 
 
 def test_words_are_not_held_back(spelling_model):
