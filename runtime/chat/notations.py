@@ -152,7 +152,7 @@ class TaggedArguments(Notation):
         key_start, value_end, end = map(re.escape, (self.key_start, self.value_end, self.end))
         follows, pad = rf"(?=\s*(?:{key_start}|{end}))", r"\n?" if self.own_lines else ""
         key_end = r"\s*".join(map(re.escape, self.key_end))
-        argument = re.compile(rf"\s*{key_start}([^\n]*?){key_end}{pad}(.*?){pad}{value_end}{follows}", re.DOTALL)
+        argument = re.compile(rf"\s*{key_start}(?>([^\n]*?){key_end}){pad}(.*?){pad}{value_end}{follows}", re.DOTALL)
         name, at = _read_name(text, at, self.start, tools, re.escape(self.name_end) + follows)
         arguments = {}
         while found := argument.match(text, at):

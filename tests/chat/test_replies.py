@@ -9,6 +9,7 @@ import pytest
 from transformers.cli.serving.utils import _RESPONSE_TEMPLATE_FALLBACKS
 from transformers.utils.chat_parsing import parse_response
 
+from foretree.runtime.chat.forms import CALL_FORMS
 from foretree.runtime.model import internals_of
 from foretree.runtime.request.results import result_of
 from steering import tagged
@@ -184,6 +185,13 @@ def test_thoughts(either_model, text, opening, reasoning, content):
 def test_a_number_past_the_largest_float_does_not_lose_its_call(spelling_model):
     (call,) = read(spelling_model, '<tool_call>{"name": "sky", "arguments": {"days": -1e999}}').tool_calls
     assert call.arguments == {"days": -sys.float_info.max}
+
+
+def test_an_unfinished_line_of_html_is_read_in_linear_time():
+    """Trying each of its brackets as the key's end would take hours."""
+    notation = next(form.notation for form in CALL_FORMS if form.name == "Qwen's XML")
+    with pytest.raises(ValueError, match="no end"):
+        notation.read("<function=sky><parameter=city>" + "<b>" * 500_000, 0, {"sky": None})
 
 
 def test_words_are_not_held_back(spelling_model):
