@@ -29,6 +29,7 @@ transformers.logging.disable_progress_bar()
 def pytest_ignore_collect(collection_path, config):
     """A machine for `pytest -m gpu` need not have the packages of the server or of grammars."""
     needs = {"server": ["fastapi", "openai", "jsonschema"], "test_grammar.py": ["llguidance", "jsonschema"]}
+    needs["chat"] = needs["clients"] = [*needs["test_grammar.py"], "openai"]
     needs["test_grammar_limits.py"] = needs["test_grammar.py"]
     lacking = not all(map(importlib.util.find_spec, needs.get(collection_path.name, [])))
     return True if lacking and "gpu" in config.option.markexpr else None

@@ -35,8 +35,14 @@ def stream(chat, text, real=Chat.stream):
 Chat.stream = stream
 sys.exit(main())
 """
-# Makes the terminal the controlling one, so that Ctrl-C becomes a signal.
-ATTACH = "import os, sys; os.login_tty(0); os.execvp(sys.argv[1], sys.argv[1:])"
+# Makes the terminal the controlling one, so that Ctrl-C becomes a signal. A background job starts with some ignored.
+ATTACH = """
+import os, signal, sys
+os.login_tty(0)
+for number in signal.SIGINT, signal.SIGHUP:
+    signal.signal(number, signal.SIG_DFL)
+os.execvp(sys.argv[1], sys.argv[1:])
+"""
 PROMPT = rb"\x1b\[\?2004h[^>]*?\x1b\[\?7l[^>]*>"
 
 

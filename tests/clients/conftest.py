@@ -32,7 +32,7 @@ def only_loopback(monkeypatch):
 
 @pytest.fixture(scope="session")
 def servers(tmp_path_factory):
-    flags = "--threads", "1", "--any-model"
+    flags = "--backend", "cpu", "--threads", "1", "--any-model"
     with (
         serving(scripted_bundle(tmp_path_factory.mktemp("scripted")), *flags) as scripted,
         serving(os.environ["SMOLLM_BUNDLE"], *flags) as real,

@@ -89,7 +89,8 @@ def test_a_matrix_that_calibration_missed_is_reported(caplog):
 def test_named_templates(own_checkpoint, tmp_path, as_files):
     (own_checkpoint / "chat_template.jinja").unlink()
     theirs = tiny_tokenizer()
-    theirs.chat_template = {"default": TEMPLATE, "tool_use": "{{ tools | tojson }}\n" + TEMPLATE, "rag": "r" + TEMPLATE}
+    listing = "{{ tools | tojson }}\n" + TEMPLATE  # one that ignored tools would get our words for them
+    theirs.chat_template = {"default": TEMPLATE, "tool_use": listing, "rag": "r" + listing}
     theirs.save_pretrained(own_checkpoint, save_jinja_files=as_files)
     theirs = transformers.AutoTokenizer.from_pretrained(own_checkpoint)
     with foretree.load(bundle := export(own_checkpoint, tmp_path / "bundle", progress=False)) as model:
