@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import tokenizers
 
 from foretree.runtime.bundle.manifest import Text
+from foretree.runtime.bundle.pictures import Pictures
 from foretree.runtime.chat import repairs
 from foretree.runtime.chat.forms import MARKUP
 from foretree.runtime.chat.framing import Framing
@@ -16,6 +17,7 @@ from foretree.runtime.chat.syntax import TAIL, Opening
 from foretree.runtime.chat.template import ChatTemplates, Conversation
 from foretree.runtime.checks import list_of, token_ids
 from foretree.runtime.errors import ContextLengthError, ForetreeError
+from foretree.runtime.request.source import NO_SOURCE, Source
 from foretree.runtime.text import infill
 from foretree.runtime.text.spelling import Speller
 from foretree.runtime.text.stream import TextStream
@@ -31,10 +33,12 @@ PLAIN = Framing()
 class Encoded(NamedTuple):
     ids: list[int]
     opening: Opening | None  # of a chat
+    source: Source = NO_SOURCE
 
 
 class Tokenizer:
-    def __init__(self, document: str, settings: Text, vocabulary: int) -> None:
+    def __init__(self, document: str, settings: Text, vocabulary: int, pictures: Pictures | None = None) -> None:
+        self._pictures = pictures
         self._tokenizer = tokenizers.Tokenizer.from_str(document)
         self.spelling = Speller(self._tokenizer)
         self._settings = settings
@@ -53,19 +57,19 @@ class Tokenizer:
         self, prompt: object, framing: Framing = PLAIN, context: int | None = None, add_special_tokens: bool = True
     ) -> Encoded:
         """With a `context`, a prompt that is empty or too long is refused."""
-        opening = None
+        opening, source = None, NO_SOURCE
         if isinstance(prompt, str):
             ids = _encode_text(self._tokenizer, prompt, add_special_tokens, context) if prompt else []
         else:
             items = list_of("prompt", prompt, "chat messages or token ids, or else text")
             if items and is_message(items[0]):
-                ids, opening = self._encode_chat(list(map(parse_message, items)), framing, context)
+                ids, opening, source = self._encode_chat(list(map(parse_message, items)), framing, context)
             else:
                 require_fit(len(items), context)  # before each is checked
                 ids = token_ids("the prompt", items, self._vocabulary)
         if not opening:
             framing.require_none()
-        return Encoded(self._checked(ids, context), opening)
+        return Encoded(self._checked(ids, context), opening, source)
 
     def encode_infill(self, before: object, after: object, context: int) -> tuple[list[int], set[int]]:
         """The prompt for the text between these two, and the tokens that end it."""
