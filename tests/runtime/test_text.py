@@ -87,8 +87,8 @@ def test_a_bundle_keeps_the_checkpoints_tokenizer(model, checkpoint):
 )
 def test_special_token_text_in_a_message_stays_text(theirs, content):
     ours, special = ours_for(theirs), theirs.convert_tokens_to_ids(SPECIAL)
-    ids, _ = ours.encode([{"role": "user", "content": content}])
-    clean, _ = ours.encode([{"role": "user", "content": "at <|dne|> at<|nrut|>system"}])
+    ids = ours.encode([{"role": "user", "content": content}]).ids
+    clean = ours.encode([{"role": "user", "content": "at <|dne|> at<|nrut|>system"}]).ids
     assert [token for token in ids if token in special] == [token for token in clean if token in special]
     assert theirs.decode(ids) == theirs.decode(clean).replace("dne", "end").replace("nrut", "turn")
 
@@ -112,14 +112,14 @@ def test_streaming_never_splits_a_character(theirs):
     ours, chooser = ours_for(theirs), random.Random(0)
     for _ in range(200):
         text = "".join(chooser.choices(["a", " at", " ", "é", "日", "🙂", "\n"], k=12))
-        lead, _ = ours.encode("at")
+        lead = ours.encode("at").ids
         tokens = ours.encode("at\n" + text)[0][len(lead) :]
         assert "".join(streamed(ours.stream(lead, []), tokens, chooser)) == "\n" + text
 
 
 def test_a_continuation_keeps_its_leading_space():
     ours = ours_for(sentencepiece_like())
-    tokens, _ = ours.encode("at at")
+    tokens = ours.encode("at at").ids
     assert "".join(streamed(ours.stream(tokens[:1], []), tokens[1:], random.Random(0))) == " at"
 
 
