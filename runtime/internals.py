@@ -48,7 +48,7 @@ class Internals:
                     runner.kv_cache.rewind(cache, 0)
 
     def reset(self) -> None:
-        self.loop.kv_cache.clear()
+        self.loop.target.clear()
         self.loop.planner.reset()
         self.registry.reset()
 
@@ -93,7 +93,9 @@ def _wire(engine: Engine, context: int, sequences: int) -> Internals:
         for runner in runners.values():
             runner.time_one_row()
     prefixes = Prefixes(engine, runners, neural.vocabulary.to_draft if neural else list)
-    tokenizer = Tokenizer((engine.bundle.folder / TOKENIZER).read_text("utf-8"), manifest.text, vocabulary)
+    tokenizer = Tokenizer(
+        (engine.bundle.folder / TOKENIZER).read_text("utf-8"), manifest.text, vocabulary, manifest.pictures
+    )
     registry = DrafterRegistry(manifest, neural)
-    requests = RequestBuilder(tokenizer, manifest.text, registry, vocabulary, context)
+    requests = RequestBuilder(tokenizer, manifest.text, registry, manifest.target, context)
     return Internals(engine, manifest, tokenizer, runners, noise, registry, prefixes, requests, loop, Scheduler(loop))

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 
-from foretree.runtime.cache.keys import CacheKey
 from foretree.runtime.cache.kv_cache import Row
 from foretree.runtime.execution.runner import ModelRunner
 from foretree.runtime.policy.planner import Plan, Planner
@@ -52,12 +51,13 @@ class Loop:
         for sequence in batch:
             if not sequence.has_cache:
                 free = [cache for cache in self.kv_cache.sequences if cache.owner not in batch]
-                sequence.cache = self.kv_cache.acquire(CacheKey(sequence.reusable), sequence, free)
+                sequence.cache = self.kv_cache.acquire(sequence.reusable, sequence, free)
                 if not sequence.stats.rounds:
                     sequence.stats.reused_tokens = sequence.cache.length
             elif sequence.cache.length >= len(sequence.tokens):  # it was rolled back after its commit
                 self.kv_cache.rewind(sequence.cache, len(sequence.tokens) - 1)
             self.kv_cache.repair(sequence.cache)
+            self.target.attend_to_source(sequence.cache)
             is_decoding = sequence.stats.rounds and sequence.cache.length == len(sequence.tokens) - 1
             (this.decoding if is_decoding else this.prefilling).append(sequence)
         return this
@@ -76,7 +76,7 @@ class Loop:
         sequence = min(this.prefilling, key=lambda sequence: len(sequence.tokens) - sequence.cache.length)
         cache, known = sequence.cache, sequence.cache.length
         if len(self.kv_cache.sequences) > 1:  # a neighbour may have read the same prefix by now
-            self.kv_cache.reuse(cache, CacheKey(sequence.reusable))
+            self.kv_cache.reuse(cache, sequence.reusable)
             if not sequence.stats.rounds:
                 sequence.stats.reused_tokens += cache.length - known
         room = self.planner.prefill_rows(this.roots, cache.length, self.target.max_rows)

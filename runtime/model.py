@@ -144,13 +144,14 @@ class Model:
 
     def score(self, tokens: Iterable[int]) -> list[float]:
         """The log-probability of each token after the first."""
+        self._require_no_cross_attention("score")
         ids = token_ids("the tokens to score", tokens, self.info.vocabulary)
         require_fit(len(ids), self.context)
         return self._between_steps(lambda internals: score(internals.loop.target, ids))
 
     def pin_prefix(self, prompt: Prompt, **options: Unpack[PromptOptions]) -> None:
         """Prefill a prompt, and keep it cached whatever else runs. Prompts that start alike skip that part."""
-        ids = self._tokenizer.encode(prompt, _framing(options), self.context).ids
+        ids = self._prefix("pin_prefix", prompt, options)
         self._between_steps(lambda internals: internals.prefixes.pin(ids))
 
     def unpin_prefix(self, prompt: Prompt | None = None, **options: Unpack[PromptOptions]) -> None:
@@ -160,7 +161,7 @@ class Model:
 
     def save_prefix(self, prompt: Prompt, path: PathLike, **options: Unpack[PromptOptions]) -> None:
         """Write a prompt's KV cache to a file, for `load_prefix`."""
-        ids = self._tokenizer.encode(prompt, _framing(options), self.context).ids
+        ids = self._prefix("save_prefix", prompt, options)
         self._between_steps(lambda internals: internals.prefixes.save(ids, path_of("path", path)))
 
     def load_prefix(self, path: PathLike) -> None:
@@ -192,6 +193,17 @@ class Model:
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         self.close()
+
+    def _prefix(self, method: str, prompt: Prompt, options: PromptOptions) -> list[int]:
+        self._require_no_cross_attention(method)
+        encoded = self._tokenizer.encode(prompt, _framing(options), self.context)
+        if encoded.source.placed:
+            raise ForetreeError(f"{method} takes no pictures: give it the messages before the first one")
+        return encoded.ids
+
+    def _require_no_cross_attention(self, method: str) -> None:
+        if internals_of(self).manifest.target.is_encoder_decoder:
+            raise ForetreeError(f"{method} is for models that continue their prompt, and this one's goes to an encoder")
 
     def _between_steps(self, work: Callable[[Internals], T]) -> T:
         return self._scheduler.between_steps(lambda: work(internals_of(self)))

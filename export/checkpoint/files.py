@@ -23,6 +23,7 @@ from foretree.runtime.errors import ForetreeError
 TOKENIZER_SETTINGS = ["tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"]
 SMALL_FILES = ["config.json", "generation_config.json", "tokenizer*.json", *TOKENIZER_SETTINGS]
 SMALL_FILES += ["chat_template.*", f"{TEMPLATES}/*.jinja", ADAPTER, *SETTINGS_FILES]
+SMALL_FILES += ["preprocessor_config.json", "processor_config.json"]
 
 logger = logging.getLogger("foretree")
 

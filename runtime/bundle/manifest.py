@@ -5,9 +5,12 @@ import json
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, model_validator
+from pydantic import AfterValidator, Field, NonNegativeInt, ValidationError, model_validator
 
 from foretree.runtime.bundle.constants import UPDATED
+from foretree.runtime.bundle.pictures import Pictures
+from foretree.runtime.bundle.record import Record, Size
+from foretree.runtime.bundle.speech import Speech
 from foretree.runtime.errors import ForetreeError, brief
 
 FORMAT = 2  # the newest. It adds `requires`; a bundle that requires nothing is still written as format 1
@@ -15,8 +18,8 @@ NAMED_TEMPLATES = "named_templates"
 INT8_CACHE = "int8_cache"
 DRAFT_FEATURES = {"dflash", "dspark", "mtp", "assistant"}  # each is named as its kind of draft
 RECURRENT_STATE, EXPERTS, SHARED_CACHE, GATES = "recurrent_state", "experts", "shared_cache", "gates"
-EXTENDED_ATTENTION = "extended_attention"
-OPERATOR_FEATURES = {RECURRENT_STATE, EXPERTS, SHARED_CACHE, GATES, EXTENDED_ATTENTION}
+EXTENDED_ATTENTION, ENCODER = "extended_attention", "encoder"
+OPERATOR_FEATURES = {RECURRENT_STATE, EXPERTS, SHARED_CACHE, GATES, EXTENDED_ATTENTION, ENCODER}
 # What a bundle may require of its reader.
 FEATURES = {NAMED_TEMPLATES, INT8_CACHE, *DRAFT_FEATURES, *OPERATOR_FEATURES}
 MANIFEST = "manifest.json"
@@ -47,7 +50,6 @@ def _inside_bundle(path: str) -> str:
 
 
 RelativePath = Annotated[str, AfterValidator(_inside_bundle)]
-Size = Annotated[int, Field(gt=0, le=1 << 48)]
 DataType = Literal["bool", "uint8", "int8", "int32", "int64", "float16", "bfloat16", "float32"]
 BackendName = Literal["cpu", "cuda", "tensorrt", "onnx"]
 Quant = Literal["int4", "int8", "none"]
@@ -56,14 +58,9 @@ DraftKind = Literal[
     "model", "pard", "eagle", "eagle3", "medusa", "mlp", "exit", "skip", "dflash", "dspark", "mtp", "assistant"
 ]
 # Keys and values for each token, of which a window's layer reads only the latest; or a state of fixed size, and the
-# stash of what pending rows would change in it.
-CacheKind = Literal["kv", "window", "recurrent", "stash"]
-
-
-class Record(BaseModel):
-    """An alias is the key in the file, which every release must keep."""
-
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False, populate_by_name=True)
+# stash of what pending rows would change in it; or the keys and values of an encoder's output.
+CacheKind = Literal["kv", "window", "recurrent", "stash", "cross"]
+EncoderKind = Literal["text", "sound", "pictures"]
 
 
 class File(Record):
@@ -114,6 +111,13 @@ class Lowering(Record):
     graphs: dict[str, Graph]
 
 
+class EncoderSpec(Record):
+    reads: EncoderKind
+    frames: Annotated[int, Field(gt=0, le=MAX_CONTEXT)]  # rows of its output; for a text, the most
+    products: Size  # of weights, for each of those
+    start_token: NonNegativeInt = 0  # of the output, after a text
+
+
 class ModelSpec(Record):
     source: str
     architecture: str
@@ -128,17 +132,29 @@ class ModelSpec(Record):
     table_parameters: NonNegativeInt = 0  # of those, in embeddings that are only looked up
     expert_parameters: NonNegativeInt = 0
     expert_share: Annotated[float, Field(gt=0, le=1)] = 1  # of the experts, that one row takes
+    encoder: EncoderSpec | None = None
+    encoder_parameters: NonNegativeInt = 0  # of all parameters, those that only its input is multiplied by
 
     @model_validator(mode="after")
     def _multiplies_something(self) -> Self:
-        if self.table_parameters + self.expert_parameters >= self.parameters:
+        if self.table_parameters + self.encoder_parameters + self.expert_parameters >= self.parameters:
             raise ValueError("its parameters do not add up")
         return self
 
     @property
     def active_parameters(self) -> float:
         """That one row is multiplied by."""
-        return self.parameters - self.table_parameters - self.expert_parameters * (1 - self.expert_share)
+        idle = self.table_parameters + self.encoder_parameters + self.expert_parameters * (1 - self.expert_share)
+        return self.parameters - idle
+
+    @property
+    def reads(self) -> EncoderKind | None:
+        """What its encoder does."""
+        return self.encoder.reads if self.encoder else None
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        return self.reads in ("text", "sound")
 
 
 class DraftSpec(ModelSpec):
@@ -178,6 +194,8 @@ class Manifest(Record):
     skip_sets: RelativePath | None = None
     drafter_state: RelativePath | None = None
     text: Text
+    speech: Speech | None = None
+    pictures: Pictures | None = None
     backends: Annotated[list[BackendName], Field(min_length=1)]  # that the export named
     lowerings: dict[str, Lowering]
     files: dict[RelativePath, File]

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from foretree.kernels.layout import BLOCK
 from foretree.runtime.bundle.archives import Arrays, checked
 from foretree.runtime.bundle.manifest import Graph
+from foretree.runtime.cache.cross import CrossCache
 from foretree.runtime.cache.keys import CacheKey
 from foretree.runtime.cache.layouts import BlockLayout, Move, layout_for
 from foretree.runtime.cache.snapshots import Snapshot
@@ -23,6 +24,7 @@ from foretree.runtime.cache.swap import KeptText, Owner, Segment, SwapSpace
 from foretree.runtime.cache.windows import SlidingWindows
 from foretree.runtime.engines.base import Engine, allocate_for, host_dtype, shape_of
 from foretree.runtime.engines.memory import zeroed_bytes
+from foretree.runtime.request.source import NO_SOURCE, Source
 
 SEGMENT = 8 * BLOCK  # tokens that are copied at a time
 STATES = "states"
@@ -70,6 +72,10 @@ class SequenceCache:
     def owner(self) -> Owner | None:
         return self._owner() if self._owner else None
 
+    @property
+    def source(self) -> Source:
+        return owner.source if (owner := self.owner) else NO_SOURCE
+
 
 class Row(NamedTuple):
     """A pending slot, as a row of a forward pass."""
@@ -102,7 +108,8 @@ class KvCache:
         self._commit_buffers = allocate_for(engine, f"{role}_commit", self.sizes)
         self._move = engine.bind(f"{role}_commit", self.sizes, self._commit_buffers)
         self.tensors = {name: self._commit_buffers[name] for name in engine.graphs[f"{role}_commit"].caches}
-        self.buffers = self.tensors  # all that a pass shares with it
+        self.cross = CrossCache(engine, role, sequences) if "cross" in graph.caches.values() else None
+        self.buffers = self.tensors | (self.cross.buffers if self.cross else {})  # all that a pass shares with it
         self.bytes = sequences * bytes_per_sequence(graph, engine.portable, context, max_rows)  # without swap space
         self._state_size = _state_size(graph)
         shape = sequences, context + max_rows, self._state_size
@@ -139,7 +146,7 @@ class KvCache:
     def reuse(self, cache: SequenceCache, key: CacheKey) -> None:
         """Makes this cache hold the longest prefix of `key` that any sequence holds, or that was swapped out."""
         self._truncate(cache, cache._key.shared_length(key))
-        cache._key = cache._key._replace(digest=key.digest)
+        cache._key = key._replace(tokens=cache._key.tokens)
         donor = max(self.sequences, key=lambda other: self._resumable(other, other._key.shared_length(key)))
         resident = self._resumable(donor, donor._key.shared_length(key))
         kept = max(self._swap, key=lambda text: self._swapped_in(text, key), default=None)
@@ -249,11 +256,13 @@ class KvCache:
         """What `save` gave for `key`. Raises ValueError or KeyError if the arrays do not fit."""
         self.rewind(cache, 0)
         self._write(cache, Segment(0, len(key.tokens), arrays))
-        cache._key = CacheKey(list(key.tokens), key.digest)
+        cache._key = key._replace(tokens=list(key.tokens))
 
     def clear(self) -> None:
         """Forgets every token, pinned or not. Sequences must acquire a cache again."""
         self._swap.clear()
+        if self.cross:
+            self.cross.clear()
         for cache in self.sequences:
             cache._owner, cache._key = None, CacheKey([])
 
@@ -281,7 +290,7 @@ class KvCache:
         cache._key.tokens.extend([cache.pending.tokens[slot] for slot in slots])
 
     def _keep(self, cache: SequenceCache, owner: Owner | None) -> None:
-        self._swap.keep(CacheKey(list(cache.tokens), cache._key.digest), owner, self._snapshots_to_keep(cache))
+        self._swap.keep(cache._key._replace(tokens=list(cache.tokens)), owner, self._snapshots_to_keep(cache))
 
     def _snapshots_to_keep(self, cache: SequenceCache) -> Sequence[Snapshot]:
         return ()

@@ -12,12 +12,16 @@ from numpy.typing import NDArray
 from foretree.runtime.bundle.archives import Arrays
 from foretree.runtime.cache.keys import CacheKey
 from foretree.runtime.cache.snapshots import Snapshot
+from foretree.runtime.request.source import Source
 
 logger = logging.getLogger("foretree")
 
 
 class Owner(Protocol):
     """Whoever a sequence's cache is in use for."""
+
+    @property
+    def source(self) -> Source: ...
 
     @property
     def ended(self) -> bool: ...

@@ -13,6 +13,7 @@ from foretree.runtime.drafters.lookup.phrases import PhraseDrafter
 from foretree.runtime.drafters.lookup.prediction import PredictionDrafter
 from foretree.runtime.drafters.lookup.prompt_lookup import CopyDrafter, LookupDrafter
 from foretree.runtime.drafters.lookup.recycling import RecyclingDrafter
+from foretree.runtime.drafters.lookup.source import SourceDrafter
 from foretree.runtime.drafters.lookup.suffix import HistoryDrafter, SuffixDrafter
 from foretree.runtime.drafters.neural.base import NeuralDrafter
 from foretree.runtime.drafters.neural.draft_model import ModelDrafter, TrimmedDrafter
@@ -20,11 +21,12 @@ from foretree.runtime.drafters.neural.kinds import KINDS
 from foretree.runtime.errors import ForetreeError, brief
 from foretree.runtime.request.options import Options
 
-COPIERS, TABLES = ("suffix", "history", "corpus"), ("recycling", "ngram")
+COPIERS, TABLES = ("source", "suffix", "history", "corpus"), ("recycling", "ngram")
 MAX_CHOSEN = 256  # names and objects in one request
 NO_DRAFT = "this bundle has no draft model: export it with --draft"
 ABSENT = dict.fromkeys(KINDS, "this bundle holds no such drafter: export it with --draft")
 ABSENT |= {"model": NO_DRAFT, "trimmed": NO_DRAFT, "phrases": NO_DRAFT, "corpus": "no corpus was given at load"}
+ABSENT |= {"source": "it copies from the text that an encoder reads, and this model has none"}
 
 
 class DrafterRegistry:
@@ -32,6 +34,8 @@ class DrafterRegistry:
         vocabulary = manifest.target.vocabulary
         drafters = [SuffixDrafter(), HistoryDrafter(), NgramDrafter(vocabulary), RecyclingDrafter(vocabulary)]
         drafters += [LookupDrafter(), CopyDrafter(), LookaheadDrafter(), JacobiDrafter()]
+        if manifest.target.reads == "text":
+            drafters.append(SourceDrafter())
         if neural:
             drafters.append(neural)
         if type(neural) is ModelDrafter:

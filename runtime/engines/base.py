@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foretree.runtime.bundle.bundle import Bundle
-from foretree.runtime.bundle.constants import UPDATED
+from foretree.runtime.bundle.constants import CACHE, UPDATED
 from foretree.runtime.bundle.manifest import LOWERINGS, Tensor
 from foretree.runtime.errors import EngineError
 from foretree.runtime.interrupts import is_interrupt
@@ -67,6 +67,11 @@ Buffers = Mapping[str, Buffer]
 class Port(NamedTuple):
     buffer: Buffer
     shape: list[int]
+    offset: int = 0  # in bytes, into a buffer that is not shared
+
+    @property
+    def address(self) -> int:
+        return self.buffer.address + self.offset
 
 
 @dataclass(eq=False)
@@ -106,12 +111,15 @@ class Engine(ABC):
     @abstractmethod
     def allocate(self, shape: list[int], dtype: str, shared: bool) -> Buffer: ...
 
-    def bind(self, graph: str, sizes: Mapping[str, int], buffers: Buffers) -> Binding:
+    def bind(self, graph: str, sizes: Mapping[str, int], buffers: Buffers, sequence: int = 0) -> Binding:
+        """A graph that writes one sequence's part of a cache is told which."""
+
         def port(name: str, tensor: Tensor) -> Port:
             buffer, shape = buffers[buffer_name(name)], shape_of(tensor, sizes)
-            if buffer.dtype != tensor.dtype or math.prod(shape) > math.prod(buffer.shape):
+            skipped = sequence * math.prod(shape) if name.startswith(CACHE) else 0
+            if buffer.dtype != tensor.dtype or skipped + math.prod(shape) > math.prod(buffer.shape):
                 raise self.bundle.damaged(f"its graphs disagree about {name}")
-            return Port(buffer, shape)
+            return Port(buffer, shape, skipped * buffer.host_dtype.itemsize)
 
         inputs, outputs = (
             {name: port(name, tensor) for name, tensor in tensors.items()}

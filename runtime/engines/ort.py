@@ -69,6 +69,6 @@ def bound_run(session: Any, binding: Binding, device: str, run_options: Any = No
     """The call that runs a session on a binding's buffers, which lie on the device "cpu" or "cuda"."""
     bound = session.io_binding()
     for bind, ports in (bound.bind_input, binding.inputs), (bound.bind_output, binding.outputs):
-        for name, (buffer, shape) in ports.items():
-            bind(name, device, 0, ELEMENT_TYPES[buffer.dtype], shape, buffer.address)
+        for name, port in ports.items():
+            bind(name, device, 0, ELEMENT_TYPES[port.buffer.dtype], port.shape, port.address)
     return functools.partial(session.run_with_iobinding, bound, run_options)

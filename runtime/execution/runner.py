@@ -1,6 +1,7 @@
 """The model runner: forward passes of one graph over a KV cache, through buffers that are allocated once."""
 
 import bisect
+import operator
 import time
 from collections.abc import Mapping, Sequence
 
@@ -8,8 +9,10 @@ from foretree.runtime.bundle.manifest import ModelSpec
 from foretree.runtime.cache.kv_cache import STATES, KvCache, Row, SequenceCache
 from foretree.runtime.engines.base import Buffers, Engine, allocate_for
 from foretree.runtime.errors import EngineError
+from foretree.runtime.execution.encoder import Encoder
 from foretree.runtime.execution.inputs import inputs_for
 from foretree.runtime.policy.latency import LatencyModel
+from foretree.runtime.request.source import EncoderInput
 
 
 class ModelRunner:
@@ -39,11 +42,16 @@ class ModelRunner:
         if wanted := self.buffers.get("wanted"):  # the blocks of the vocabulary that get logits
             wanted.host[:] = True
         self._passes = [engine.bind(graph, shape, self.buffers) for shape in shapes]
+        self.encoder = (
+            Encoder(engine, graph, spec.encoder) if spec.encoder and f"{graph}_encoder" in engine.graphs else None
+        )
         states = engine.graphs[graph].outputs.get(STATES)
         self._rows_with_states = states and states.shape[0]  # "rows", "picked" or none
 
     def run(self, rows: Sequence[Row]) -> None:
         """One pass, at the smallest bucket that fits. The logits of the rows that want them come out in order."""
+        if "embedded" in self.buffers:
+            self._place_pictures(rows)
         start = time.perf_counter()
         count, buffers, fitting = len(rows), self.buffers, bisect.bisect_left(self._buckets, len(rows))
         picks = [at for at, row in enumerate(rows) if row.wants_logits]
@@ -71,6 +79,22 @@ class ModelRunner:
             self.run([Row(cache, slot, start + slot >= len(tokens) - picks) for slot in slots])
             self.kv_cache.commit({cache: slots})
 
+    def attend_to_source(self, cache: SequenceCache) -> None:
+        """Fills the cross-attention cache for this cache's sequence, unless it holds that already."""
+        if (given := self.unattended(cache)) and self.encoder and self.kv_cache.cross:
+            self.kv_cache.cross.write(cache.index, given.digest, self.encoder.encode(given))
+
+    def unattended(self, cache: SequenceCache) -> EncoderInput | None:
+        cross = self.kv_cache.cross
+        return (
+            given if cross and (given := cache.source.attended) and not cross.holds(cache.index, given.digest) else None
+        )
+
+    def clear(self) -> None:
+        self.kv_cache.clear()
+        if self.encoder:
+            self.encoder.clear()
+
     def time_one_row(self) -> None:
         """So that the latency model knows a plain pass before the first request. Nothing is committed."""
         self.kv_cache.repair(cache := self.kv_cache.sequences[0])
@@ -87,3 +111,15 @@ class ModelRunner:
             f"the logits of {self.spec.source} are NaN or infinite: its weights are damaged (see "
             "`foretree inspect --verify`), or it overflows its precision (export with --precision bf16 or fp32)"
         )
+
+    def _place_pictures(self, rows: Sequence[Row]) -> None:
+        """A tile is encoded when a pass first reaches it, so that other requests get their turns in between."""
+        assert self.encoder is not None
+        embedded, embeddings = self.buffers["embedded"].host, self.buffers["embeddings"].host
+        embedded[:] = False
+        for at, (cache, slot, _) in enumerate(rows):
+            position, placed = cache.length + cache.pending.depths[slot], cache.source.placed
+            if begun := bisect.bisect(placed, position, key=operator.itemgetter(0)):
+                first, tile = placed[begun - 1]
+                if position - first < self.encoder.frames:
+                    embedded[at], embeddings[at] = True, self.encoder.encode(tile)[position - first]

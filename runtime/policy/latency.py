@@ -63,7 +63,7 @@ class LatencyModel:
         self._output_share = min(0.5, spec.vocabulary * spec.heads * spec.head_dim / active)
         if engine.portable:  # stock operators pay for the whole bucket, the whole cache and every expert
             rows, cached, self._output_share = np.take(buckets, np.searchsorted(buckets, rows)), 0, 0
-            active, touched = spec.parameters - spec.table_parameters, np.ones(len(rows))
+            active, touched = spec.parameters - spec.table_parameters - spec.encoder_parameters, np.ones(len(rows))
         self._guess = [
             active * BYTES_PER_WEIGHT[quant] / rates.bytes + SECONDS_PER_PASS + spec.layers * rates.layer_seconds,
             active / (rates.float_products if quant == "none" else rates.products),

@@ -5,7 +5,9 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from foretree.runtime.bundle.manifest import Text
+import numpy as np
+
+from foretree.runtime.bundle.manifest import ModelSpec, Text
 from foretree.runtime.chat.framing import Framing
 from foretree.runtime.chat.reply import ReplyParser
 from foretree.runtime.chat.syntax import ReplySyntax
@@ -15,6 +17,7 @@ from foretree.runtime.errors import ForetreeError, brief
 from foretree.runtime.request.options import Options
 from foretree.runtime.request.request import Request
 from foretree.runtime.request.sequence import Sequence
+from foretree.runtime.request.source import NO_SOURCE, EncoderInput, Source
 from foretree.runtime.text.tokenizer import Prompt, Tokenizer
 
 if TYPE_CHECKING:  # llguidance is loaded on first use
@@ -68,14 +71,16 @@ class GenerateOptions(PromptOptions, total=False):
 
 class RequestBuilder:
     def __init__(
-        self, tokenizer: Tokenizer, text: Text, registry: DrafterRegistry, vocabulary: int, context: int
+        self, tokenizer: Tokenizer, text: Text, registry: DrafterRegistry, target: ModelSpec, context: int
     ) -> None:
         self._tokenizer, self._text, self._registry = tokenizer, text, registry
-        self._vocabulary, self._context = vocabulary, context
+        self._vocabulary, self._encoder, self._context = target.vocabulary, target.encoder, context
         self._grammars: GrammarCompiler | None = None
 
     def build(self, prompt: Prompt, arguments: Mapping[str, Any]) -> Request:
-        given, text = dict(arguments), self._text
+        given, text, encoder = dict(arguments), self._text, self._encoder
+        if encoder and encoder.reads == "sound":
+            raise ForetreeError("this model takes sound and not a prompt: use `transcribe`")
         framing = Framing.parse({name: given.pop(name, None) for name in PromptOptions.__annotations__})
         drafter, cancel, progress = given.pop("drafter", "auto"), given.pop("cancel", None), given.pop("progress", None)
         suffix, prediction = given.pop("suffix", None), self._predicted(given.pop("prediction", None))
@@ -88,18 +93,23 @@ class RequestBuilder:
         given["json_schema"] = framing.answer and framing.answer.schema
         stated = {name: value for name, value in given.items() if value is not None or name not in text.defaults}
         options = Options.parse(text.defaults | stated, self._vocabulary, GenerateOptions.__annotations__)
+        context = encoder.frames if encoder and encoder.reads == "text" else self._context
         if suffix is None:
-            (ids, opening), ends = self._tokenizer.encode(prompt, framing, self._context), set[int]()
+            (ids, opening, source), ends = self._tokenizer.encode(prompt, framing, context), set[int]()
         else:
             framing.require_none()
-            (ids, ends), opening = self._tokenizer.encode_infill(prompt, suffix, self._context), None
+            (ids, ends), opening, source = self._tokenizer.encode_infill(prompt, suffix, context), None, NO_SOURCE
+        if encoder and encoder.reads == "text":
+            if options.prompt_logprobs is not None:
+                raise ForetreeError("an encoder reads this model's prompt, and so there are no prompt_logprobs")
+            ids, source = [encoder.start_token], Source(EncoderInput.of(np.array(ids, np.int32)), tuple(ids))
         syntax = opening and ReplySyntax.of(opening, framing, options)
         constrained = bool(options.json_schema or options.regex or options.grammar or (syntax and syntax.grammar_forms))
         drafters = self._registry.choose(drafter, options, constrained, prediction)
         grammar = self._compiler().grammar_for(options, syntax, cancel) if constrained else None
         lead = ids if opening is None or opening.begun else []
         open_text = functools.partial(self._tokenizer.stream, lead, options.stop, markup=bool(syntax))
-        sequence = Sequence(ids, options, open_text, {*text.end_tokens, *ends}, self._context, grammar, cancel)
+        sequence = Sequence(ids, options, open_text, {*text.end_tokens, *ends}, self._context, grammar, cancel, source)
         if constrained and grammar is None:  # cancelled while it compiled, even if the event is cleared again
             sequence.abandoned = True
         parser = ReplyParser(syntax, options.inline_reasoning, self._tokenizer.decode) if syntax else None

@@ -6,9 +6,11 @@ import time
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, NamedTuple
 
+from foretree.runtime.cache.keys import CacheKey
 from foretree.runtime.cache.kv_cache import SequenceCache
 from foretree.runtime.request.options import Options
 from foretree.runtime.request.results import Chunk, FinishReason, Logprobs, Stats
+from foretree.runtime.request.source import NO_SOURCE, Source
 from foretree.runtime.sampling.sampler import Sampler
 from foretree.runtime.text.stream import TextStream, text_of
 
@@ -36,13 +38,14 @@ class Sequence:
         context: int,
         grammar: "Grammar | None" = None,
         cancel: threading.Event | None = None,
+        source: Source = NO_SOURCE,
     ) -> None:
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)
-        self.options = options
+        self.options, self.source = options, source
         self.grammar = grammar
         self.sampler = Sampler(options, prompt, grammar)
-        self.stats = Stats(prompt_tokens=len(prompt))
+        self.stats = Stats(prompt_tokens=len(source.tokens or prompt))
         self.finish_reason: FinishReason | None = None
         self.failure: BaseException | None = None
         self.abandoned = False  # by its reader
@@ -77,9 +80,9 @@ class Sequence:
         return self.prompt_logprobs is not None and len(self.prompt_logprobs) < self.prompt_length - 1
 
     @property
-    def reusable(self) -> list[int]:
+    def reusable(self) -> CacheKey:
         """The tokens that may come from the cache, since their logits are not needed."""
-        return self.tokens[: len(self.prompt_logprobs or []) if self.is_scoring else -1]
+        return self.source.key_for(self.tokens[: len(self.prompt_logprobs or []) if self.is_scoring else -1])
 
     @property
     def has_cache(self) -> bool:

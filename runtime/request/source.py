@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from foretree.runtime.cache.keys import CacheKey
+
 
 class EncoderInput(NamedTuple):
     """One run of an encoder."""
@@ -25,6 +27,10 @@ class Source(NamedTuple):
     tokens: tuple[int, ...] = ()  # of that, if it is a text
     placed: tuple[tuple[int, EncoderInput], ...] = ()  # in order: from each position on, outputs replace embeddings
     pictures: tuple[range, ...] = ()  # the positions of each, with the tokens that mark it
+
+    def key_for(self, tokens: list[int]) -> CacheKey:
+        placed = tuple((position, tile.digest) for position, tile in self.placed)
+        return CacheKey(tokens, self.attended.digest if self.attended else b"", placed)
 
     def without_pictures(self, tokens: list[int]) -> list[int]:
         kept = list(tokens)

@@ -8,7 +8,6 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from foretree.runtime.bundle.constants import MAX_PICKS
-from foretree.runtime.cache.keys import CacheKey
 from foretree.runtime.cache.kv_cache import STATES, Row, SequenceCache
 from foretree.runtime.drafters.neural.base import DraftContext
 from foretree.runtime.drafters.neural.trimming import trimming_for
@@ -123,5 +122,5 @@ class BlockRunner:
     def _cache(self, sequence: Sequence) -> SequenceCache:
         cache = self.kv_cache.sequences[sequence.cache.index]
         if cache.owner is not sequence:
-            self.kv_cache.acquire(CacheKey(sequence.tokens[:-1]), sequence, [cache])
+            self.kv_cache.acquire(sequence.source.key_for(sequence.tokens[:-1]), sequence, [cache])
         return cache

@@ -16,7 +16,10 @@ FREQUENT_SHARE = 0.25  # of the vocabulary
 
 
 def open_draft_model(context: DraftContext) -> DraftRunner:
-    return DraftRunner(context.open_runner(ModelRunner), context.noise, context.vocabulary)
+    model = context.open_runner(ModelRunner)
+    if model.kv_cache.cross and not model.encoder:  # a distilled Whisper shares the target's
+        model.encoder = context.target.encoder
+    return DraftRunner(model, context.noise, context.vocabulary)
 
 
 class ModelDrafter(NeuralDrafter):

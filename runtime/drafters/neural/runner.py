@@ -86,12 +86,18 @@ class DraftRunner:
         model, state = self.model, self._state(sequence)
         if (length := len(state.tokens)) > self._kv_cache.context:
             return math.inf
+        encoding = 0.0
+        if model.encoder and model.kv_cache.cross and (given := model.unattended(state.cache)):
+            frames = len(sequence.source.tokens) or model.encoder.frames
+            encoding = model.encoder.seconds(given, frames) + model.kv_cache.cross.seconds(frames)
         if (uncached := length - state.cache.length) <= MAX_INLINE_PREFILL:
-            return 0.0
-        return model.latency.seconds(model.max_rows, [length - uncached // 2]) * uncached / model.max_rows
+            return encoding
+        return encoding + model.latency.seconds(model.max_rows, [length - uncached // 2]) * uncached / model.max_rows
 
     def catch_up(self, sequence: Sequence) -> None:
         state = self._state(sequence)
+        if self.model.unattended(state.cache):
+            return self.model.attend_to_source(state.cache)
         uncached = state.uncached()[:-1]
         # Even chunks, so that no remainder is left to slow the first round down.
         chunks = math.ceil(len(uncached) / self.model.max_rows)
@@ -101,19 +107,29 @@ class DraftRunner:
         return self._state(sequence).tokens
 
     def reset(self) -> None:
-        self._kv_cache.clear()
+        self.model.clear()
 
     def _state(self, sequence: Sequence) -> _DraftState:
         index, count = sequence.cache.index, len(sequence.tokens)
         state = self._states.get(index)
         if state is None or state.sequence() is not sequence or state.cache.owner is not sequence:
             self._states.pop(index, None)
-            tokens = self.vocabulary.to_draft(sequence.tokens[self._first :])
-            digest = b"".join(token.to_bytes(8) for token in sequence.tokens[: self._first])
-            cache = self._kv_cache.acquire(CacheKey(tokens[:-1], digest), sequence, [self._kv_cache.sequences[index]])
+            tokens, key = self._text_of(sequence)
+            cache = self._kv_cache.acquire(key, sequence, [self._kv_cache.sequences[index]])
             state = self._states[index] = _DraftState(cache, weakref.ref(sequence), tokens, (count, len(tokens)))
         elif state.translated[0] < count:
             state.tokens[state.translated[1] :] = self.vocabulary.to_draft(sequence.tokens[state.translated[0] :])
             state.translated = count, len(state.tokens)
         self._kv_cache.repair(state.cache)
         return state
+
+    def _text_of(self, sequence: Sequence) -> tuple[list[int], CacheKey]:
+        """A head has seen pictures through the target's states. A model of its own reads only the text around them."""
+        source = sequence.source
+        if self._first:
+            tokens = self.vocabulary.to_draft(sequence.tokens[self._first :])
+            digest = b"".join(token.to_bytes(8) for token in sequence.tokens[: self._first])
+            placed = tuple((max(0, position - self._first), own) for position, own in source.key_for([]).placed)
+            return tokens, CacheKey(tokens[:-1], digest, placed)
+        tokens = self.vocabulary.to_draft(source.without_pictures(sequence.tokens) or sequence.tokens[-1:])
+        return tokens, source.key_for(tokens[:-1])._replace(placed=())

@@ -151,7 +151,7 @@ def _offsets(sizes: list[int]) -> list[int]:
 def _copies(ports: dict[str, Port]) -> list[Copy]:
     return [
         (buffer.address, buffer.host.ctypes.data, math.prod(shape) * buffer.host.itemsize)
-        for buffer, shape in ports.values()
+        for buffer, shape, _ in ports.values()
         if buffer.shared
     ]
 

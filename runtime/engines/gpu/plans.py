@@ -84,7 +84,7 @@ class PlanBuilder:
             config.clear_flag(trt.BuilderFlag.TF32)
         for binding in bindings:
             profile = builder.create_optimization_profile()
-            for name, (_, shape) in binding.inputs.items():
+            for name, (_, shape, _) in binding.inputs.items():
                 profile.set_shape(name, shape, shape, shape)
             self.require(config.add_optimization_profile(profile) >= 0, f"take a profile for {path.name}")
         return memoryview(self.require(builder.build_serialized_network(network, config), f"build {path.name}"))

@@ -90,7 +90,7 @@ class TensorRtEngine(DeviceEngine):
             require(context.set_input_shape(name, port.shape), f"set the shape of {name}")
         # An updated cache gets its input's address, as TensorRT requires.
         for name, port in (binding.inputs | binding.outputs).items():
-            require(context.set_tensor_address(name, port.buffer.address), f"bind {name}")
+            require(context.set_tensor_address(name, port.address), f"bind {name}")
 
         def enqueue() -> None:
             require(context.execute_async_v3(stream), f"run {binding.graph}")
