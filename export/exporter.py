@@ -79,6 +79,10 @@ def export(
                 raise ForetreeError(f"effort 'best' is for int4, and {model} is already quantized, so it goes to int8")
             options = ExportOptions.parse("int8", options.backends, precision, kv_cache, effort)
         target = SourceModel(checkpoint, context)
+        if target.is_encoder_decoder and quant is None and not checkpoint.quantization and effort != "best":
+            options = ExportOptions.parse("int8", options.backends, precision, kv_cache, effort)
+        if warm and target.reads == "sound":
+            raise ForetreeError(f"warm is for a model that can write on its own, and {model} needs sound")
         if context is not None and context > target.sizes.context:
             raise ForetreeError(
                 f"context {context} is more than the {target.sizes.context} tokens that {model} declares"

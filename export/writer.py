@@ -6,12 +6,14 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from foretree.export.checkpoint.drafts import Draft
+from foretree.export.checkpoint.pictures import read_picture_settings
 from foretree.export.checkpoint.source import SourceModel
+from foretree.export.checkpoint.speech import read_speech_settings
 from foretree.export.checkpoint.text import read_text_settings
 from foretree.export.checkpoint.vocabularies import share_a_vocabulary, write_reduced_vocabulary, write_vocabulary_map
 from foretree.export.lowering.cpu import lower_to_cpu
@@ -27,6 +29,7 @@ from foretree.export.quantize.sequential import round_model
 from foretree.export.tuning.own_text import TEXT_TOKENS, can_write, write_own_texts
 from foretree.graphs.choosing import top_graph, verify_graph
 from foretree.graphs.decoding import cache_graphs, draft_graph, target_graph
+from foretree.graphs.encoding import encoding_graphs
 from foretree.graphs.heads import head_graphs
 from foretree.graphs.signature import Signature
 from foretree.runtime.bundle.constants import BUCKETS, MAX_PICKS
@@ -44,6 +47,8 @@ from foretree.runtime.bundle.manifest import (
     Text,
     checksum_of,
 )
+from foretree.runtime.bundle.pictures import Pictures
+from foretree.runtime.bundle.speech import Speech
 from foretree.runtime.errors import ForetreeError
 from foretree.version import __version__
 
@@ -53,12 +58,29 @@ VOCABULARY_MAP = "bridge.npz"
 Graphs = dict[str, dict[str, Graph]]  # by lowering, and by name
 
 
+class _Settings(NamedTuple):
+    """How the target's input is made. They are read first, so that a fault in them shows at once."""
+
+    text: Text
+    speech: Speech | None
+    pictures: Pictures | None
+
+    @classmethod
+    def read(cls, target: SourceModel) -> "_Settings":
+        given = target.checkpoint, target.tokenizer
+        return cls(
+            read_text_settings(*given),
+            read_speech_settings(*given) if target.reads == "sound" else None,
+            read_picture_settings(*given) if target.reads == "pictures" else None,
+        )
+
+
 def write_bundle(
     folder: Path, target: SourceModel, draft: Draft | None, options: ExportOptions, progress: bool
 ) -> Manifest:
-    text, size = read_text_settings(target.checkpoint, target.tokenizer), target.sizes.vocabulary
+    settings, size = _Settings.read(target), target.sizes.vocabulary
     own = {"target": target_graph(target.model, target.head)} | cache_graphs("target", target.sizes)
-    own |= {"verify": verify_graph(size), "top": top_graph(size)}
+    own |= {"verify": verify_graph(size), "top": top_graph(size)} | encoding_graphs("target", target.model)
     own |= head_graphs(target.model, target.head) if target.head else {}
     roles = {"target": (target, own)}
     if draft and draft.spec.is_self:
@@ -67,32 +89,33 @@ def write_bundle(
         if not share_a_vocabulary(target.tokenizer, other.tokenizer):
             if draft.spec.kind == "pard":
                 raise ForetreeError(f"{other.checkpoint.source} was made for a target with another tokenizer")
-            end = min([*text.end_tokens, size - 1])
+            end = min([*settings.text.end_tokens, size - 1])
             write_vocabulary_map(
                 folder / VOCABULARY_MAP, target.tokenizer, size, other.tokenizer, other.sizes.vocabulary, end
             )
             size = other.sizes.vocabulary
-        roles["draft"] = other, {"draft": draft_graph(other.model, size)} | cache_graphs("draft", other.sizes)
+        graphs = {"draft": draft_graph(other.model, size)} | cache_graphs("draft", other.sizes)
+        roles["draft"] = other, graphs | encoding_graphs("draft", other.model, not draft.shares_encoder)
     elif draft and draft.to_target is not None:
         write_reduced_vocabulary(folder / VOCABULARY_MAP, draft.to_target)
 
-    writer = _GraphWriter(folder, target, text, options, progress)
+    writer = _GraphWriter(folder, target, settings, options, progress)
     for role, (source, signatures) in roles.items():
         writer.write(role, source, signatures)
-    return _finish(folder, target, draft, text, options, writer.graphs, writer.features)
+    return _finish(folder, target, draft, settings, options, writer.graphs, writer.features)
 
 
 def _finish(
     folder: Path,
     target: SourceModel,
     draft: Draft | None,
-    text: Text,
+    settings: _Settings,
     options: ExportOptions,
     graphs: Graphs,
     features: set[str],
 ) -> Manifest:
     (folder / TOKENIZER).write_text(target.tokenizer.to_str(), "utf-8")
-    requires = [NAMED_TEMPLATES] * bool(text.named_templates) + [INT8_CACHE] * (options.kv_cache == "int8")
+    requires = [NAMED_TEMPLATES] * bool(settings.text.named_templates) + [INT8_CACHE] * (options.kv_cache == "int8")
     requires += [draft.spec.kind] if draft and draft.spec.kind in DRAFT_FEATURES else []
     requires += sorted(features)
     revisions = {"target": target.checkpoint.revision, "draft": draft and draft.revision}
@@ -109,7 +132,7 @@ def _finish(
             "target": target.spec,
             "draft": draft and draft.spec,
             "vocabulary_map": VOCABULARY_MAP if (folder / VOCABULARY_MAP).exists() else None,
-            "text": text,
+            **settings._asdict(),
             "backends": options.backends,
             "lowerings": {name: {"precision": options.precisions[name], "graphs": own} for name, own in graphs.items()},
         },
@@ -131,10 +154,13 @@ def write_manifest(folder: Path, fields: dict[str, Any]) -> Manifest:
 class _GraphWriter:
     """Traces each graph once, and lowers it for every back end. A role's graphs share one file of weights."""
 
-    def __init__(self, folder: Path, target: SourceModel, text: Text, options: ExportOptions, progress: bool) -> None:
+    def __init__(
+        self, folder: Path, target: SourceModel, settings: _Settings, options: ExportOptions, progress: bool
+    ) -> None:
         self.graphs: Graphs = {lowering: {} for lowering in options.precisions}
         self.features: set[str] = set()  # that those require of a reader
-        self._folder, self._target, self._text, self._options, self._progress = folder, target, text, options, progress
+        self._folder, self._target, self._options, self._progress = folder, target, options, progress
+        self._settings = settings
         self._own_texts: list[list[int]] = []  # the target's, which a draft is also to read
 
     def write(self, role: str, source: SourceModel, signatures: dict[str, Signature]) -> None:
@@ -147,7 +173,8 @@ class _GraphWriter:
         weights = WeightSource(source.parameters, self._calibrate(role, source), lambda _: None)
         with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
             if effort := options.effort:
-                if source is self._target and can_write(source.spec["parameters"], source.sizes.context):
+                continues = source is self._target and not source.is_encoder_decoder
+                if continues and can_write(source.spec["parameters"], source.sizes.context):
                     self._own_texts = self._let_write(Path(scratch, "rough"), traces, weights, effort.tokens)
                 with self._weights_bar(f"rounding {role}", source) as advance:
                     positive = any(options.precisions.values())
@@ -161,7 +188,7 @@ class _GraphWriter:
     def _calibrate(self, role: str, source: SourceModel) -> dict[str, Tensor]:
         """For the matrices that go to their nearest levels, and for the range of fp16."""
         options, in_fp16 = self._options, "fp16" in self._options.precisions.values()
-        all_get_feedback = options.effort and options.backends == ["cpu"] and not source.head
+        all_get_feedback = options.effort and options.backends == ["cpu"] and not (source.head or source.reads)
         if all_get_feedback or (options.quant == "none" and not in_fp16):
             return {}
         with self._weights_bar(f"calibrating {role}", source) as advance:
@@ -179,7 +206,7 @@ class _GraphWriter:
         with self._weights_bar("rough target", target) as advance:
             rough = dataclasses.replace(weights, advance=advance, rough=True)
             graphs = _lower(folder, "cpu", "target", traces, rough, target, options)
-            _finish(folder, target, None, self._text, options, {"cpu": graphs}, self.features)
+            _finish(folder, target, None, self._settings, options, {"cpu": graphs}, self.features)
         with bar("writing text", tokens, self._progress) as shown:
             return write_own_texts(folder, tokens, shown.update)
 

@@ -9,8 +9,9 @@ from foretree.graphs.choosing import RANKS, choice_ports, rank
 from foretree.graphs.signature import Port, Signature, integers
 from foretree.kernels.layout import PANEL
 from foretree.models.base import Dimensions, Rows
-from foretree.models.caches import KeysAndValues
+from foretree.models.caches import Cross, KeysAndValues, State, Tail
 from foretree.models.causal import CausalModel
+from foretree.models.encoder_decoder import EncoderDecoder
 from foretree.models.heads.base import Head
 from foretree.models.operators import node
 from foretree.runtime.bundle.constants import MAX_ROWS, UPDATED
@@ -38,7 +39,15 @@ def _keys_and_values(sizes: Dimensions) -> list[str]:
 
 
 def rows_of(inputs: dict[str, Tensor]) -> Rows:
-    return Rows(*(inputs[name] for name in Rows._fields))
+    return Rows(**{name: inputs[name] for name in Rows._fields if name in inputs})
+
+
+def _cross_ports(model: CausalModel) -> dict[str, Port]:
+    return {"cross_lengths": integers("sequences")} if isinstance(model, EncoderDecoder) else {}
+
+
+def _updated(sizes: Dimensions) -> list[str]:
+    return [name + UPDATED for name, cache in sizes.caches.items() if not isinstance(cache, Cross)]
 
 
 def target_graph(model: CausalModel, head: Head | None = None) -> Signature:
@@ -50,8 +59,11 @@ def target_graph(model: CausalModel, head: Head | None = None) -> Signature:
         logits, updated, tapped = model(rows, [inputs[name] for name in caches], None, head.taps if head else ())
         return [logits, *updated, *([head.read(tapped, rows.live)] if head else [])]
 
-    outputs = ["logits", *(name + UPDATED for name in caches), *(["states"] if head else [])]
-    return Signature(ROW_PORTS | caches, outputs, compute, model)
+    inputs = ROW_PORTS | caches | _cross_ports(model)
+    if model.encoder and model.encoder.reads == "pictures":
+        inputs["embeddings"] = Port(torch.float32, ("rows", model.dimensions.hidden))
+        inputs["embedded"] = Port(torch.bool, ("rows",))
+    return Signature(inputs, ["logits", *_updated(model.dimensions), *(["states"] if head else [])], compute, model)
 
 
 def draft_graph(model: CausalModel, noise_width: int, skipping: bool = False) -> Signature:
@@ -64,11 +76,11 @@ def draft_graph(model: CausalModel, noise_width: int, skipping: bool = False) ->
         result = model.forward_skipping(*given, inputs["lives"], wanted) if skipping else model(*given, wanted)
         return [*rank(result.logits, inputs, RANKS), result.logits, *result.caches]
 
-    inputs = ROW_PORTS | caches | choice_ports(noise_width)
+    inputs = ROW_PORTS | caches | _cross_ports(model) | choice_ports(noise_width)
     inputs["wanted"] = Port(torch.bool, (-(-sizes.vocabulary // PANEL),))
     if skipping:
         inputs["lives"] = integers(2 * sizes.layers)
-    return Signature(inputs, [*GUESSES, *(name + UPDATED for name in caches)], compute, model)
+    return Signature(inputs, [*GUESSES, *_updated(sizes)], compute, model)
 
 
 def cache_graphs(role: str, sizes: Dimensions) -> dict[str, Signature]:
@@ -94,7 +106,7 @@ def commit_graph(sizes: Dimensions) -> Signature:
 @functools.cache
 def fold_graph(sizes: Dimensions) -> Signature:
     """Takes an accepted path into the recurrent state. Each lowering adds the inputs that say which."""
-    caches = {name: port for name, port in cache_ports(sizes).items() if name not in _keys_and_values(sizes)}
+    caches = {name: port for name, port in cache_ports(sizes).items() if isinstance(sizes.caches[name], Tail | State)}
 
     def compute(inputs: dict[str, Tensor]) -> list[Tensor]:
         return [node("Fold", [cache], [(cache.dtype, cache.shape)])[0] for cache in inputs.values()]

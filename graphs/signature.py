@@ -21,6 +21,7 @@ class Signature:
     outputs: list[str]
     compute: Callable[[dict[str, Tensor]], Sequence[Tensor]]
     model: nn.Module | None = None  # holds the weights that `compute` uses
+    least_bits: int = 4  # of those
 
 
 def integers(*shape: int | str) -> Port:

@@ -15,6 +15,7 @@ constexpr int kMaxRanks = 16;
 constexpr int kMaxTaps = 16;
 constexpr int kMaxSpan = 256;  // pending slots of a sequence with recurrent state
 constexpr int kMaxExperts = 1024;
+constexpr int kBiasMargin = 16;
 
 struct Pool {
   // Runs task(data, 0) to task(data, count - 1) in any order, on any threads, and waits.
@@ -34,7 +35,7 @@ struct Matrix {
 };
 
 enum class Norm { kNone, kRms, kLayer };
-enum class Activation { kNone, kSwiGlu, kGeGlu, kGelu, kSoftCap, kSilu };
+enum class Activation { kNone, kSwiGlu, kGeGlu, kGelu, kSoftCap, kSilu, kExactGelu, kRelu };
 
 constexpr bool is_gated(Activation activation) {
   return activation == Activation::kSwiGlu || activation == Activation::kGeGlu;
@@ -134,6 +135,10 @@ struct Attention {
   bool norms_all_heads;       // together, in which case head_gains has a row for each query head and each key head
   bool norms_values;          // with no gain
   const float* query_scales;  // null, or a factor for each position
+  // Null, or for each head what is added to a scaled score, by the key's position less the query's: from -reach to
+  // reach. The first kBiasMargin entries are equal, as are the last, and stand for all further distances.
+  const float* biases;
+  int reach;
 };
 
 struct Commit {

@@ -11,15 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 DOMAIN = "foretree.cpu"
-# A test holds these six to kernels.h.
+# A test holds these seven to kernels.h.
 PANEL = 32  # output columns that are packed together, and that a trimmed head computes or skips together
 BLOCK = 32  # cache slots that are stored together
 MAX_HEAD_DIM = 512
 MAX_TAPS = 16
 MAX_EXPERTS = 1024
 SCALE_ROWS = 2  # of 32 bytes: the fp16 scales that follow a block's keys, and its values, at int8
+BIAS_MARGIN = 16  # equal entries at each end of a table of relative biases
 NORMS = ("none", "rms", "layer")
-ACTIVATIONS = ("none", "swiglu", "geglu", "gelu", "softcap", "silu")
+ACTIVATIONS = ("none", "swiglu", "geglu", "gelu", "softcap", "silu", "exact_gelu", "relu")
 GATES = ("sigmoid", "silu", "gelu")
 
 

@@ -18,6 +18,7 @@ FAMILIES = {
     "granitemoe": "granite",
     "granitemoehybrid": "granite",
     "granitemoeshared": "granite",
+    "idefics3": "smolvlm",
     "lfm2": "lfm2",
     "lfm2_moe": "lfm2",
     "lfm3": "lfm3",
@@ -32,7 +33,11 @@ FAMILIES = {
     "qwen3_5_text": "qwen3_5",
     "qwen3_moe": "qwen3_moe",
     "smollm3": "smollm3",
+    "smolvlm": "smolvlm",
+    "t5": "t5",
+    "whisper": "whisper",
 }
+ENCODER_FAMILIES = ("idefics3", "smolvlm", "t5", "whisper")
 # Multimodal models, of which the text part runs. That is of this type, unless it names another.
 MULTIMODAL = {
     "gemma3": "gemma3_text",

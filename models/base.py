@@ -1,11 +1,12 @@
 """What every family and head shares: the description of a pass, and holders of weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from foretree.models.caches import Cache, KeysAndValues
 from foretree.runtime.bundle.constants import CACHE
@@ -23,6 +24,9 @@ class Rows(NamedTuple):
     live: Tensor  # [1]
     picks: Tensor  # [picked], the rows that want logits
     live_picks: Tensor  # [1]
+    cross_lengths: Tensor | None = None  # [sequences], the frames that each one's cross-attention cache holds
+    embeddings: Tensor | None = None  # [rows, hidden], from an encoder
+    embedded: Tensor | None = None  # [rows], whether those take the place of the token's own
 
 
 def placeholder(*shape: int) -> nn.Parameter:
@@ -54,6 +58,20 @@ class Norm(nn.Module):
         self.size, self.epsilon, self.offset = size, epsilon, offset
 
 
+class RelativeBias(nn.Module):
+    """What each head adds to a score, by the bucket of the key's position less the query's."""
+
+    def __init__(self, buckets: Tensor, count: int, heads: int) -> None:
+        """`buckets` are those of the distances from -reach to reach. Further ones count as these two."""
+        super().__init__()
+        self.weight, self.buckets = placeholder(count, heads), nn.Buffer(buckets)
+
+    def at(self, distances: Tensor) -> Tensor:
+        """[heads, queries, keys]"""
+        reach = len(self.buckets) // 2
+        return functional.embedding(self.buckets[distances.clamp(-reach, reach) + reach], self.weight).permute(2, 0, 1)
+
+
 @dataclass(frozen=True)
 class Dimensions:
     vocabulary: int
@@ -79,6 +97,13 @@ class Cut(NamedTuple):
     name: str
     shape: tuple[int, ...]  # of the stored tensor
     take: Callable[[Tensor], Tensor]
+
+
+def renamed(parameter: str, pairs: Sequence[tuple[str, str]]) -> str:
+    """With each piece of our names replaced by that of a checkpoint's, in order."""
+    for ours, stored in pairs:
+        parameter = parameter.replace(ours, stored)
+    return parameter
 
 
 class Stored(nn.Module):

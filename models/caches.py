@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from foretree.runtime.bundle.constants import STATE, TAIL
+from foretree.kernels.layout import round_up
+from foretree.runtime.bundle.constants import CROSS, STATE, TAIL
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,20 @@ class KeysAndValues:
     @property
     def shape(self) -> tuple[int | str, ...]:
         return 2, "sequences", self.heads, "capacity", self.head_dim
+
+
+@dataclass(frozen=True)
+class Cross:
+    """The keys and values of an encoder's output. A pass only reads them."""
+
+    heads: int
+    head_dim: int
+    frames: int
+    suffix = CROSS
+
+    @property
+    def shape(self) -> tuple[int | str, ...]:
+        return 2, "sequences", self.heads, round_up(self.frames, 64), self.head_dim  # fused attention wants it round
 
 
 @dataclass(frozen=True)
@@ -43,4 +58,4 @@ class State:
         return "sequences", self.heads, self.key_size, self.value_size
 
 
-Cache = KeysAndValues | Tail | State
+Cache = KeysAndValues | Cross | Tail | State

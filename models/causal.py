@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from foretree.models.base import Dimensions, Norm, Projection, Rows, Stored
+from foretree.models.base import Dimensions, Norm, Projection, RelativeBias, Rows, Stored
+from foretree.models.encoders.base import Encoder
 from foretree.models.operators import linear, normalise
 
 # Tap i is the residual stream as it enters layer i, or leaves the last. This one follows the final norm.
@@ -20,6 +21,7 @@ class Positions(NamedTuple):
 
     rope: Tensor | None
     query_scales: Tensor | None
+    bias: RelativeBias | None = None
 
 
 class Block(nn.Module):
@@ -61,9 +63,13 @@ class CausalModel(Stored):
     query_scales: Tensor | None
     has_only_sublayers = True  # so that `forward_skipping` can leave any out
     lm_head: Projection | None  # None if the embedding is also the output matrix
+    encoder: Encoder | None
+    relative_bias: RelativeBias | None
 
     def __init__(self) -> None:
         super().__init__()
+        self.register_module("encoder", None)
+        self.register_module("relative_bias", None)
         self.register_buffer("query_scales", None)
 
     def untie(self) -> None:
@@ -91,7 +97,8 @@ class CausalModel(Stored):
         narrows = FINAL not in taps and len(blocks) not in taps
         for index, block in enumerate(blocks):
             narrow = narrows and index == len(blocks) - 1
-            x, own = block.mix(streams[-1], left, Positions(self.rope_of(index), self.query_scales), rows, narrow)
+            positions = Positions(self.rope_of(index), self.query_scales, self.relative_bias)
+            x, own = block.mix(streams[-1], left, positions, rows, narrow)
             streams.append(block.feed_forward(x, rows.live_picks if narrow else rows.live))
             updated += own
         return self.ended(streams, updated, rows, narrows, wanted, taps)

@@ -6,7 +6,7 @@ from typing import cast
 from torch import Tensor, nn
 
 from foretree.kernels.layout import MAX_HEAD_DIM
-from foretree.models.base import Dimensions, Norm, Projection, Rows
+from foretree.models.base import Dimensions, Norm, Projection, Rows, renamed
 from foretree.models.causal import Block, CausalModel, Parts
 from foretree.models.config import Config, UnsupportedModelError
 from foretree.models.operators import add_norm, attention, embed, linear
@@ -77,8 +77,7 @@ class Gpt2(CausalModel):
         return add_norm(places, embed(self.wte, rows.tokens, rows.live), rows.live)
 
     def stored_names(self, parameter: str) -> list[str]:
-        for ours, stored in STORED.items():
-            parameter = parameter.replace(ours, stored)
+        parameter = renamed(parameter, list(STORED.items()))
         return [f"transformer.{parameter}", parameter]
 
     def is_transposed(self, parameter: str) -> bool:

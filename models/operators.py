@@ -8,13 +8,15 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import handle_torch_function, has_torch_function
 
-from foretree.models.base import Dimensions, Norm, Projection, Rows
+from foretree.models.base import Dimensions, Norm, Projection, RelativeBias, Rows
 
 DOMAIN = "foretree"
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,
     "silu": functional.silu,
     "gelu": functools.partial(functional.gelu, approximate="tanh"),
+    "exact_gelu": functional.gelu,
+    "relu": functional.relu,
 }
 
 
@@ -174,6 +176,7 @@ def attention(
     norms: tuple[Norm, Norm] | None = None,
     norms_values: bool = False,
     query_scales: Tensor | None = None,
+    bias: RelativeBias | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Normalise queries and keys, rotate them by `rope` [positions, 2, pairs], store keys and values, and attend.
 
@@ -186,7 +189,7 @@ def attention(
         flags = {"norms_values": norms_values, "norms_all_heads": norms and norms[0].size != size}
         output, cache = node(
             "Attention",
-            [*inputs, query_scales],
+            [*inputs, query_scales, *([None, bias.weight, bias.buckets] if bias else [])],
             [(torch.float32, (qkv.shape[0], heads * size)), (cache.dtype, cache.shape)],
             heads=heads,
             scale=scale,
@@ -202,7 +205,7 @@ def attention(
     cache = store_keys(torch.cat([keys, values], dim=1), cache, rope, rows, sizes, norms and norms[1])
     queries = _heads(queries, size, norms and norms[0], rope, rows.positions)
     queries = queries if query_scales is None else queries * query_scales[rows.positions, None, None]
-    return _attend(queries, cache, rows, scale, window, cap), cache
+    return _attend(queries, cache, rows, scale, window, cap, bias), cache
 
 
 def store_keys(
@@ -269,7 +272,9 @@ def _heads(x: Tensor, size: int, norm: Norm | None, rope: Tensor | None, positio
     return x if rope is None else _rotated(x, rope[positions])
 
 
-def _attend(queries: Tensor, cache: Tensor, rows: Rows, scale: float, window: int, cap: float) -> Tensor:
+def _attend(
+    queries: Tensor, cache: Tensor, rows: Rows, scale: float, window: int, cap: float, bias: RelativeBias | None = None
+) -> Tensor:
     output, group = torch.empty_like(queries), queries.shape[1] // cache.shape[2]
     for sequence in rows.sequences.unique():
         own, length = rows.sequences == sequence, int(rows.lengths[sequence])
@@ -278,6 +283,8 @@ def _attend(queries: Tensor, cache: Tensor, rows: Rows, scale: float, window: in
             mask &= mask.flip(1).cumsum(1).flip(1) <= window
         keys, values = cache[:, sequence, :, : mask.shape[1]].float().repeat_interleave(group, dim=1)
         scores = queries[own].transpose(0, 1) @ keys.transpose(1, 2) * scale
+        if bias:
+            scores = scores + bias.at(mask.cumsum(1) - 1 - rows.positions[own, None])
         if cap:
             scores = cap * torch.tanh(scores / cap)
         output[own] = (scores.masked_fill_(~mask, -torch.inf).softmax(2) @ values).transpose(0, 1)

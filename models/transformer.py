@@ -127,7 +127,7 @@ class Layer(Block):
     ) -> tuple[Tensor, list[Tensor]]:
         own = [caches.pop(0) for _ in self.caches]
         if not self.mixer:
-            rope, query_scales = positions
+            rope, query_scales, _ = positions
             x, cache = self.attend_to(x, self.input_layernorm, x, own[0], rope, rows, narrow, query_scales)
             return x, [cache]
         mixed, own = self.mixer(x, self.input_layernorm, own, rows)

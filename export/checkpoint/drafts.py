@@ -11,10 +11,12 @@ from numpy.typing import NDArray
 
 from foretree.export.checkpoint.files import Checkpoint
 from foretree.export.checkpoint.source import SourceModel, spec_of
-from foretree.models import text_config
+from foretree.export.checkpoint.vocabularies import share_a_vocabulary
+from foretree.models import ENCODER_FAMILIES, text_config
 from foretree.models.base import Projection
 from foretree.models.causal import FINAL, OUTPUT
 from foretree.models.config import Config, UnsupportedModelError
+from foretree.models.encoders.base import Encoder
 from foretree.models.heads import assistant, build_head, is_head, mtp
 from foretree.models.heads.base import Head, LayerHead, StagedHead, without_layers
 from foretree.models.heads.block import BlockHead
@@ -34,6 +36,7 @@ class Draft:
     spec: DraftSpec
     model: SourceModel | None = None  # if it is a language model of its own
     to_target: NDArray[np.int32] | None = None  # if a head has a reduced vocabulary
+    shares_encoder: bool = False  # with the target, as a distilled Whisper does
     skip_sets: int = 0  # to search for
     revision: str | None = None
 
@@ -49,6 +52,8 @@ def open_draft(name: str | os.PathLike[str] | None, target: SourceModel, progres
         return _open_self(name, target)
     checkpoint = Checkpoint(name, progress)
     try:
+        if target.is_encoder_decoder or checkpoint.config.get("model_type") in ENCODER_FAMILIES:
+            return _open_with_encoder(checkpoint, target)
         if checkpoint.config.get("model_type") == assistant.MODEL_TYPE:
             return _open_assistant(checkpoint, target)
         if _may_be_head(checkpoint) and is_head(_shapes_of(checkpoint)):
@@ -114,6 +119,37 @@ def _open_model(checkpoint: Checkpoint, target: SourceModel) -> Draft:
             raise UnsupportedModelError(f"its pard_token, {mask}, is no token")
         spec = spec | {"kind": "pard", "mask_token": mask}
     return Draft(DraftSpec.model_validate(spec), model, revision=checkpoint.revision)
+
+
+def _open_with_encoder(checkpoint: Checkpoint, target: SourceModel) -> Draft:
+    """Where either has one."""
+    if checkpoint.config.get("model_type") not in ENCODER_FAMILIES:
+        raise UnsupportedModelError(f"it has no encoder of {target.reads}")
+    model = SourceModel(checkpoint, target.sizes.context)
+    if not model.is_encoder_decoder and not target.is_encoder_decoder:
+        model.leave_out_encoder()
+        return Draft(DraftSpec.model_validate(model.spec), model, revision=checkpoint.revision)
+    if model.reads != target.reads:
+        raise UnsupportedModelError(f"its encoder reads {model.reads}, and the target has no such encoder")
+    # A Whisper's steering tokens move when a language is added.
+    if not share_a_vocabulary(target.tokenizer, model.tokenizer) or (
+        model.reads == "sound" and model.sizes.vocabulary != target.sizes.vocabulary
+    ):
+        raise UnsupportedModelError("its vocabulary is another")
+    own, theirs = model.model.encoder, target.model.encoder
+    assert own and theirs
+    if own.input_shape != theirs.input_shape:
+        raise UnsupportedModelError(f"its encoder takes {own.input_shape} values, and not {theirs.input_shape}")
+    shares = model.reads == "sound" and _are_equal(model, own, target, theirs)
+    return Draft(DraftSpec.model_validate(model.spec), model, shares_encoder=shares, revision=checkpoint.revision)
+
+
+def _are_equal(source: SourceModel, encoder: Encoder, other_source: SourceModel, other: Encoder) -> bool:
+    """In fp16, since either may be stored so."""
+    return len(encoder.layers) == len(other.layers) and all(
+        torch.equal(source.parameters.value_of(own).half(), other_source.parameters.value_of(theirs).half())
+        for own, theirs in zip(encoder.parameters(), other.parameters(), strict=True)
+    )
 
 
 def _open_head(checkpoint: Checkpoint, target: SourceModel) -> Draft:

@@ -15,6 +15,7 @@ from foretree.models import build_model
 from foretree.models.base import Dimensions
 from foretree.models.causal import OUTPUT, CausalModel
 from foretree.models.config import UnsupportedModelError
+from foretree.models.encoder_decoder import EncoderDecoder
 from foretree.models.experts import Mixture
 from foretree.models.heads.base import Head
 from foretree.runtime.errors import ForetreeError
@@ -30,6 +31,8 @@ class SourceModel:
         except UnsupportedModelError as error:
             raise ForetreeError(f"{checkpoint.source}: {error}") from error
         self.sizes = self._as_configured.dimensions
+        self.reads = encoder.reads if (encoder := self._as_configured.encoder) else None  # what its encoder does
+        self.is_encoder_decoder = isinstance(self._as_configured, EncoderDecoder)
         self.tokenizer = read_tokenizer(checkpoint)
         self.head: Head | None = None
 
@@ -60,6 +63,10 @@ class SourceModel:
         self.model.add_module("draft", head)
         self.head = head
 
+    def leave_out_encoder(self) -> None:
+        """Before its weights are read: as a draft, a model for pictures sees only the text."""
+        self._as_configured.encoder, self.reads = None, None
+
     @functools.cached_property
     def _loaded(self) -> tuple[CausalModel, Parameters, dict[str, Any]]:
         """As in transformers, the stored tensors decide whether the output matrix is tied to the embedding."""
@@ -82,7 +89,19 @@ def spec_of(module: nn.Module, sizes: Dimensions, source: str, architecture: str
     spec = dataclasses.asdict(sizes) | {"source": source, "architecture": architecture, "parameters": count}
     if isinstance(module, CausalModel):
         spec["table_parameters"] = sum(table.weight.numel() for table in module.tables)
+        spec |= _encoder_spec(module)
     if mixtures := [own for own in module.modules() if isinstance(own, Mixture)]:
         spec["expert_parameters"] = sum(weight.numel() for own in mixtures for weight in own.experts.parameters())
         spec["expert_share"] = mixtures[0].routing.chosen / mixtures[0].routing.experts
     return spec
+
+
+def _encoder_spec(model: CausalModel) -> dict[str, Any]:
+    if not (encoder := model.encoder):
+        return {}
+    count = sum(parameter.numel() for parameter in encoder.parameters())
+    spec = {"reads": encoder.reads, "frames": encoder.frames, "products": count * encoder.rows // encoder.frames}
+    if isinstance(model, EncoderDecoder):
+        spec["start_token"] = model.start_token
+        count += sum(own.numel() for pair in model.cross_projections for part in pair for own in part.parameters())
+    return {"encoder": spec, "encoder_parameters": count}

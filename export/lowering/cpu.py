@@ -11,6 +11,8 @@ from onnx import TensorProto, helper
 from torch import Tensor
 from torch.nn import functional
 
+from foretree.export.lowering.builder import Builder
+from foretree.export.lowering.encoding import bias_table, side_by_side
 from foretree.export.lowering.graph_files import Models, make_model, shape_of
 from foretree.export.lowering.packing import PackedMatrix, pack_bias, pack_matrix, pack_rounded
 from foretree.export.lowering.trace import Trace, attributes_of
@@ -19,7 +21,7 @@ from foretree.export.quantize.rounding import BITS
 from foretree.kernels import layout
 from foretree.models.experts import of_expert
 from foretree.models.operators import DOMAIN
-from foretree.runtime.bundle.constants import CACHE, MAX_ROWS, STASH, STATE, TAIL, UPDATED
+from foretree.runtime.bundle.constants import CACHE, CROSS, MAX_ROWS, STASH, STATE, TAIL, UPDATED
 
 CACHE_TYPES = {"fp32": TensorProto.FLOAT, "fp16": TensorProto.FLOAT16, "int8": TensorProto.INT8}
 # The accepted slots that a pass takes into the recurrent state before it begins.
@@ -35,8 +37,9 @@ def lower_to_cpu(
     lowering, models = _Lowering(BITS[quant], source, file), {}
     for title, trace in traces.items():
         for name, buffer in trace.buffers.items():
-            file.add(name, buffer.numpy())
-        nodes = [lowering.lower(title, node) if node.domain == DOMAIN else node for node in trace.graph.node]
+            if buffer.is_floating_point():  # indices are spent in lowering
+                file.add(name, buffer.numpy())
+        nodes = lowering.nodes_of(title, trace)
         inputs, outputs = (
             [new for port in ports for new in _ports(port, kv_cache)]
             for ports in (trace.graph.input, trace.graph.output)
@@ -60,18 +63,33 @@ def _ports(port: onnx.ValueInfoProto, kv_cache: str) -> list[onnx.ValueInfoProto
         shapes[name], shapes[name + STASH] = layout.state_shapes(shape[1], shape[2], shape[3], MAX_ROWS)
     elif name.startswith(CACHE):
         dtype, shapes[name] = CACHE_TYPES[kv_cache], layout.cache_shape(shape[2], shape[4], scaled=kv_cache == "int8")
+        if name.endswith(CROSS):
+            shapes[name][:2] = shape[1], shape[3] // layout.BLOCK
     return [helper.make_tensor_value_info(own + suffix, dtype, shape) for own, shape in shapes.items()]
 
 
 class _Lowering:
     def __init__(self, bits: int, source: WeightSource, weights: WeightFile) -> None:
         self.weights = weights
-        self._bits = bits
+        self._bits = self._bundle_bits = bits
+        self._buffers: dict[str, Tensor] = {}
         self._source = source
         self._packed: dict[str, tuple[list[str], Tensor]] = {}
         self._stacks: dict[str, list[str]] = {}
 
-    def lower(self, graph: str, node: onnx.NodeProto) -> onnx.NodeProto:
+    def nodes_of(self, graph: str, trace: Trace) -> list[onnx.NodeProto]:
+        self._bits, self._buffers = max(self._bundle_bits, trace.signature.least_bits), trace.buffers
+        nodes = []
+        for node in trace.graph.node:
+            if node.op_type == "SideBySide":
+                ops = Builder(node.name)
+                ops.name(side_by_side(ops, node.input[0], trace.buffers[node.input[1]]), node.output[0])
+                nodes += ops.nodes
+            else:
+                nodes.append(self._lower(graph, node) if node.domain == DOMAIN else node)
+        return nodes
+
+    def _lower(self, graph: str, node: onnx.NodeProto) -> onnx.NodeProto:
         kind, inputs, outputs, attributes = node.op_type, list(node.input), list(node.output), attributes_of(node)
         if kind == "Fold":
             kind = "ReplayTail" if inputs[0].endswith(TAIL) else "ReplayState"
@@ -179,7 +197,7 @@ class _Lowering:
         return parameter and self.weights.add(parameter, self._source.parameters.tensor(parameter).float().numpy())
 
     def _attention(self, name: str, *inputs: str, offset: float, **same: float) -> Lowered:
-        norms, later = [weight for weight in inputs[9:11] if weight], inputs[11:]
+        norms, later = [weight for weight in inputs[9:11] if weight], [*inputs[11:13], *self._biases(*inputs[13:])]
         if not norms:
             return [*inputs[:9], "", *later], same
         # An operator with only queries or only keys leaves the other row unread.
@@ -188,6 +206,15 @@ class _Lowering:
         return [*inputs[:9], stored, *later], same
 
     _storekeys = _sharedattention = _attention
+
+    def _fullattention(self, name: str, qkv: str, live: str, *bias: str, **same: float) -> Lowered:
+        return [qkv, live, *self._biases(*bias[1:])], {"bits": 32 if self._bits == 32 else 16, **same}
+
+    def _biases(self, weight: str = "", buckets: str = "") -> list[str]:
+        if not weight:
+            return []
+        table = bias_table(self._source, weight, self._buffers[buckets])
+        return [self.weights.add(weight, functional.pad(table, [layout.BIAS_MARGIN] * 2, "replicate").numpy())]
 
     def _embed(self, name: str, tokens: str, live: str, table: str, scale: float, exact: int) -> Lowered:
         as_output = self._source.input_mean_squares.get  # only a tied table has inputs

@@ -4,9 +4,10 @@ import onnx
 
 from foretree.export.lowering.trace import Trace, attributes_of
 from foretree.models.operators import DOMAIN
-from foretree.runtime.bundle.manifest import EXPERTS, EXTENDED_ATTENTION, GATES, RECURRENT_STATE, SHARED_CACHE
+from foretree.runtime.bundle.manifest import ENCODER, EXPERTS, EXTENDED_ATTENTION, GATES, RECURRENT_STATE, SHARED_CACHE
 
 BY_OPERATOR = {"Fold": RECURRENT_STATE, "Experts": EXPERTS, "SharedAttention": SHARED_CACHE, "Gate": GATES}
+BY_OPERATOR |= {"FullAttention": ENCODER, "CrossAttention": ENCODER}
 QUERY_SCALES = 11  # the place among Attention's inputs
 
 
@@ -17,4 +18,6 @@ def features_of(trace: Trace) -> set[str]:
 
 
 def _is_extended(node: onnx.NodeProto) -> bool:
-    return any(node.input[QUERY_SCALES:]) or bool(attributes_of(node).keys() & {"norms_values", "norms_all_heads"})
+    return any(node.input[QUERY_SCALES : QUERY_SCALES + 1]) or bool(
+        attributes_of(node).keys() & {"norms_values", "norms_all_heads"}
+    )

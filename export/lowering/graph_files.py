@@ -9,7 +9,7 @@ from onnx import helper
 from foretree.export.lowering.trace import OPSET, attributes_of
 from foretree.export.lowering.weights import WeightFile, type_name
 from foretree.kernels import layout
-from foretree.runtime.bundle.constants import BUCKETS, CACHE, MAX_PICKS, MAX_ROWS, STASH, STATE, TAIL
+from foretree.runtime.bundle.constants import BUCKETS, CACHE, CROSS, MAX_PICKS, MAX_ROWS, STASH, STATE, TAIL
 from foretree.runtime.bundle.manifest import CacheKind, Graph, Tensor, Weights
 from foretree.runtime.cache.layouts import FlatLayout
 
@@ -48,7 +48,7 @@ def save_graph(
 
     axes = {axis for port in model.graph.input for axis in shape_of(port)}
     most = MAX_ROWS if "rows" in axes else MAX_PICKS if "picked" in axes else 1
-    sizes = FlatLayout(context, MAX_ROWS).sizes | {"sequences": 1, "noise_rows": MAX_PICKS}
+    sizes = FlatLayout(context, MAX_ROWS).sizes | {"sequences": 1, "noise_rows": MAX_PICKS, "frames": context}
     own = [tensor.name for tensor in model.graph.initializer if tensor.name in weights.initializers]
     stored = Weights(file=weights.path.relative_to(bundle).as_posix(), tensors={} if portable else weights.listing(own))
     return Graph(
@@ -73,6 +73,8 @@ def _cache_kinds(model: onnx.ModelProto) -> dict[str, CacheKind]:
     def kind(name: str) -> CacheKind:
         if name.endswith((TAIL, STATE, STASH)):
             return "stash" if name.endswith(STASH) else "recurrent"
+        if CROSS in name:
+            return "cross"
         return "window" if name in windowed else "kv"
 
     return {port.name: kind(port.name) for port in model.graph.input if port.name.startswith(CACHE)}

@@ -16,6 +16,7 @@ from onnx import TensorProto, helper
 from torch.nn import functional
 
 from foretree.export.lowering.builder import Builder
+from foretree.export.lowering.encoding import EncodingLowering
 from foretree.export.lowering.graph_files import Models, make_model, shape_of
 from foretree.export.lowering.portable_recurrence import RecurrenceLowering, recurrent_placement, recurrent_ports
 from foretree.export.lowering.portable_weights import PortableWeights, QuantizedMatrix
@@ -27,8 +28,9 @@ from foretree.models.operators import DOMAIN
 from foretree.runtime.bundle.constants import CACHE, MAX_PICKS, MAX_ROWS, STATE, TAIL, UPDATED
 
 HALVES = ("keys", "values")
-FP32_PORTS = ("logits", "states", "next_states")  # whatever the precision inside
-HIDDEN = -30000.0  # added to a masked score; finite, so that a padding row that sees nothing gives no NaN
+# Whatever the precision inside.
+FP32_INPUTS = ("states", "inputs", "encoded", "embeddings")
+FP32_PORTS = ("logits", "states", "next_states", "encoded")
 
 # Where rows go in the caches. These replace the trace's slots, sequences, lengths, mask and moves.
 PLACEMENT: dict[str, tuple[int, list[int | str]]] = {
@@ -57,13 +59,17 @@ def _rename(nodes: list[onnx.NodeProto], old: str, new: str, side: str) -> None:
 class _Lowering:
     def __init__(self, title: str, trace: Trace, weights: PortableWeights, bits: int) -> None:
         self.shared = Builder("shared")  # what all layers use
-        self._title, self._trace, self._weights, self._bits = title, trace, weights, bits
+        self._title, self._trace, self._weights, self._number = title, trace, weights, weights.number
+        self._bits = max(bits, trace.signature.least_bits)
         self._masks: dict[tuple[str, int], str] = {}
         self._shapes: dict[str, list[Any]] = {
             port.name: shape_of(port) for port in [*trace.graph.input, *trace.graph.output]
         }
         recurrence = RecurrenceLowering(self.shared, weights, self._shapes)
         self._convolve, self._recur, self._fold = recurrence.convolve, recurrence.recur, recurrence.fold
+        self._encoding = encoding = EncodingLowering(self.shared, weights, trace, self._shapes)
+        self._sidebyside, self._fullattention = encoding.side_by_side, encoding.full_attention
+        self._storecross = encoding.store_cross
 
     def model(self) -> onnx.ModelProto:
         graph = self._trace.graph
@@ -81,7 +87,8 @@ class _Lowering:
         if (inner := self._weights.data_type) == TensorProto.FLOAT:
             return nodes
         ops, graph = Builder("ports"), self._trace.graph
-        for name in {port.name for port in graph.input} & {"states"}:
+        floats = [port.name for port in graph.input if port.type.tensor_type.elem_type == TensorProto.FLOAT]
+        for name in (name for name in FP32_INPUTS if name in floats):
             ops.Cast(name, to=inner)
             _rename(nodes, name, ops.nodes[-1].output[0], "input")
         for node in nodes:
@@ -114,9 +121,6 @@ class _Lowering:
         for value, name in zip(values, node.output, strict=False):  # the caches have named themselves
             ops.name(value, name)
         return ops.nodes
-
-    def _number(self, value: float) -> Any:
-        return np.asarray(value, helper.tensor_dtype_to_np_dtype(self._weights.data_type))
 
     def _embed(self, ops: Builder, tokens: str, _live: str, table: str, scale: float, exact: int) -> list[str]:
         x = ops.Gather(self._weights.plain([table]), tokens)
@@ -230,7 +234,9 @@ class _Lowering:
         if activation.endswith("glu"):
             gates, up = ops.several("Split", 2, x, axis=1, num_outputs=2)
             return ops.Mul(self._activated(ops, gates, "silu" if activation == "swiglu" else "gelu"), up)
-        return ops.Gelu(x, approximate="tanh") if activation == "gelu" else ops.Mul(x, ops.Sigmoid(x))
+        if activation.endswith("gelu"):
+            return ops.Gelu(x, approximate="tanh" if activation == "gelu" else "none")
+        return ops.Relu(x) if activation == "relu" else ops.Mul(x, ops.Sigmoid(x))
 
     def _capped(self, ops: Builder, x: str, cap: float) -> str:
         return ops.Mul(ops.Tanh(ops.Mul(x, self._number(1 / cap))), self._number(cap))
@@ -294,7 +300,7 @@ class _Lowering:
         """[sequences, 1, copies * rows, capacity]"""
         if (mask, copies) not in self._masks:
             ops = self.shared
-            own = ops.Unsqueeze(ops.Gather(ops.Where(mask, self._number(0), self._number(HIDDEN)), self._order), [1])
+            own = ops.Unsqueeze(ops.Gather(self._weights.additive(ops, mask), self._order), [1])
             self._masks[mask, copies] = ops.Concat(*[own] * copies, axis=2) if copies > 1 else own
         return self._masks[mask, copies]
 
@@ -358,14 +364,25 @@ class _Lowering:
         # The queries that share a KV head become rows of it. Otherwise TensorRT copies the cache for each.
         queries = ops.Reshape(queries, [0, kv_heads, -1, head_size])
         mask = self._additive("window_mask" if window else "mask", heads // kv_heads)
+        if bias := inputs[13:]:
+            mask = self._encoding.tree_mask(mask, self._order, *bias)
         if cap:  # TensorRT refuses the fused form's softcap
             scores = ops.MatMul(ops.Mul(queries, self._number(scale)), ops.Transpose(keys, perm=[0, 1, 3, 2]))
             attended = ops.MatMul(ops.Softmax(ops.Add(self._capped(ops, scores, cap), mask)), values)
         else:
             attended = ops.Attention(queries, keys, values, mask, scale=scale)
-        attended = ops.Transpose(ops.Reshape(attended, [0, heads, -1, head_size]), perm=[2, 0, 1, 3])
-        places = ops.Gather("places", picks) if picks else "places"
-        return [ops.Gather(ops.Reshape(attended, [-1, heads * head_size]), places)]
+        return [self._by_row(ops, attended, heads, head_size, ops.Gather("places", picks) if picks else "places")]
+
+    def _crossattention(self, ops: Builder, *inputs: str, heads: int, head_size: int, scale: float) -> list[str]:
+        x, cache, _sequences, lengths, _live = inputs
+        queries = self._rotated(ops, self._by_head(ops, x, 0, heads, head_size, ""), "", head_size)
+        mask = self._encoding.cross_mask(lengths, self._order, self._shapes[cache][3])
+        attended = ops.Attention(queries, *(f"{cache}.{half}" for half in HALVES), mask, scale=scale)
+        return [self._by_row(ops, attended, heads, head_size, "places")]
+
+    def _by_row(self, ops: Builder, attended: str, heads: int, size: int, places: str) -> str:
+        attended = ops.Transpose(ops.Reshape(attended, [0, heads, -1, size]), perm=[2, 0, 1, 3])
+        return ops.Gather(ops.Reshape(attended, [-1, heads * size]), places)
 
     def _attention(
         self,

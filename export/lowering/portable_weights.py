@@ -2,12 +2,15 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
-from onnx import TensorProto
+from onnx import TensorProto, helper
 from torch import Tensor
 from torch.nn import functional
 
+from foretree.export.lowering.builder import Builder
 from foretree.export.lowering.weights import WeightFile, WeightSource
 from foretree.export.quantize.rounding import CHUNK_WEIGHTS, balance, column_mean_squares, hadamard, quantize, rotate
 from foretree.runtime.errors import ForetreeError
@@ -19,6 +22,7 @@ PRECISIONS = {
 }
 # By group size: what the Hadamard matrix is divided by, so that the rotated inputs are no larger than before.
 DAMPING = {64: 8, 128: 16}
+HIDDEN = -30000.0  # added to a masked score; finite, so that a padding row that sees nothing gives no NaN
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,13 @@ class PortableWeights:
         self._precision = precision
         self._quantized: dict[str, QuantizedMatrix] = {}
         self._dtype, self.data_type = PRECISIONS[precision]
+
+    def number(self, value: float) -> Any:
+        return np.asarray(value, helper.tensor_dtype_to_np_dtype(self.data_type))
+
+    def additive(self, ops: Builder, seen: str) -> str:
+        """A mask as what is added to the scores."""
+        return ops.Where(seen, self.number(0), self.number(HIDDEN))
 
     def floats(self, name: str, values: Tensor) -> str:
         if name not in self.file.initializers:

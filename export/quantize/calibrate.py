@@ -8,6 +8,7 @@ from torch import Tensor
 
 from foretree.export.checkpoint.parameters import Parameters
 from foretree.export.checkpoint.source import SourceModel
+from foretree.export.quantize.encoded import Attended, encode
 from foretree.export.quantize.streaming import CHUNK, StreamedWeights, empty_caches, rows_of
 from foretree.models.base import Projection
 
@@ -26,12 +27,20 @@ def calibrate(source: SourceModel, advance: Callable[[int], object]) -> tuple[di
     `advance` is told of the parameters read.
     """
     model, head, texts = source.model, source.head, [built_in_text(source)]
-    rows, run = rows_of(texts), _Measuring(source.parameters, advance)
-    with torch.inference_mode(), run:
-        _, caches, tapped = model(rows, empty_caches(source.sizes, texts), None, head.taps if head else ())
+    with torch.inference_mode(), _Measuring(source.parameters, advance) as run:
+        if not (attended := Attended.of(model, texts)) and model.encoder:
+            encode(model.encoder, texts[0])
+        rows, empty = rows_of(texts, attended), empty_caches(source.sizes, texts, attended)
+        _, caches, tapped = model(rows, empty, None, head.taps if head else ())
         if head and any(True for _ in head.parameters()):
             head.exercise(model, rows, head.read(tapped, rows.live), empty_caches(head.dimensions, texts) or caches)
     return run.input_mean_squares, run.peak
+
+
+def attended_by(source: SourceModel, texts: list[list[int]]) -> Attended | None:
+    """With the exact weights, for a pass that rounds only those of the decoder."""
+    with torch.no_grad(), _Measuring(source.parameters, lambda _: None):
+        return Attended.of(source.model, texts)
 
 
 class _Measuring(StreamedWeights):

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from foretree.export.checkpoint.parameters import Parameters
 from foretree.export.checkpoint.source import SourceModel
+from foretree.export.quantize.calibrate import attended_by
 from foretree.export.quantize.rounding import balance, column_mean_squares
 from foretree.export.quantize.streaming import CHUNK, StreamedWeights, empty_caches, rows_of
 from foretree.models.base import Projection
@@ -41,9 +42,10 @@ def rounding_costs(source: SourceModel, texts: list[list[int]]) -> tuple[Mapping
     run, random = _Differentiating(source.parameters), torch.Generator().manual_seed(0)
     for start in range(0, min(len(texts), PASSES * TEXTS_PER_PASS), TEXTS_PER_PASS):
         some = texts[start : start + TEXTS_PER_PASS]
+        attended = attended_by(source, some)
         with torch.enable_grad():
             with run:
-                logits = source.model(rows_of(some), empty_caches(source.sizes, some)).logits
+                logits = source.model(rows_of(some, attended), empty_caches(source.sizes, some, attended)).logits
             sampled = logits.detach().softmax(1).nan_to_num(1).multinomial(1, generator=random)
             logits.log_softmax(1).gather(1, sampled).sum().backward()
     return run.costs, run.sizes

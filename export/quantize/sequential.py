@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from foretree import kernels
 from foretree.export.checkpoint.source import SourceModel
+from foretree.export.quantize.calibrate import attended_by
 from foretree.export.quantize.efforts import Effort
 from foretree.export.quantize.feedback import plan_steps, round_with_feedback, strong_directions
 from foretree.export.quantize.kernel_product import multiply_on_kernels
@@ -38,8 +39,9 @@ def round_model(
     at_int8 = int8_matrices(source, texts, effort.int8_share)
     texts = texts * 2 if effort.corrects_drift else texts
     run = _Rounding(source, effort, positive, at_int8, RoundedMatrices(folder), advance)
+    attended = attended_by(source, texts)
     with torch.inference_mode(), run:
-        source.model(rows_of(texts), empty_caches(source.sizes, texts))
+        source.model(rows_of(texts, attended), empty_caches(source.sizes, texts, attended))
     return run.rounded
 
 

@@ -10,13 +10,15 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from foretree.export.checkpoint.parameters import Parameters
+from foretree.export.quantize.encoded import Attended
 from foretree.models.base import Dimensions, Projection, Rows
+from foretree.models.caches import Cross
 from foretree.models.operators import project
 
 CHUNK = 2048  # matrix rows that are widened to fp32 at a time
 
 
-def rows_of(texts: list[list[int]]) -> Rows:
+def rows_of(texts: list[list[int]], attended: Attended | None = None) -> Rows:
     """One pass over all of these, each as a sequence of its own."""
     steps = torch.cat([torch.arange(len(text)) for text in texts])
     sequences = torch.repeat_interleave(torch.tensor(list(map(len, texts))))
@@ -25,17 +27,19 @@ def rows_of(texts: list[list[int]]) -> Rows:
         torch.tensor([token for text in texts for token in text]),
         torch.zeros(len(texts), dtype=torch.int64),
     )
-    return Rows(tokens, steps, steps, sequences, lengths, causal, live, torch.arange(len(steps)), live)
+    picks, frames = torch.arange(len(steps)), attended.lengths if attended else None
+    return Rows(tokens, steps, steps, sequences, lengths, causal, live, picks, live, frames)
 
 
-def empty_caches(sizes: Dimensions, texts: list[list[int]]) -> list[Tensor]:
+def empty_caches(sizes: Dimensions, texts: list[list[int]], attended: Attended | None = None) -> list[Tensor]:
     """One serves all layers of a kind, since each overwrites what it reads."""
     axes = {"sequences": len(texts), "capacity": max(map(len, texts))}
     shapes = {cache: [axes.get(str(axis)) or int(axis) for axis in cache.shape] for cache in sizes.caches.values()}
     if sizes.by_layer and not all(sizes.by_layer):  # but a layer that shares a cache reads it later
         return [torch.zeros(shapes[cache]) for cache in sizes.caches.values()]
-    zeros = {cache: torch.zeros(shape) for cache, shape in shapes.items()}
-    return [zeros[cache] for cache in sizes.caches.values()]
+    zeros = {cache: torch.zeros(shape) for cache, shape in shapes.items() if not isinstance(cache, Cross)}
+    written = attended.caches if attended else {}
+    return [written[name] if name in written else zeros[cache] for name, cache in sizes.caches.items()]
 
 
 class StreamedWeights(TorchFunctionMode, ABC):

@@ -23,6 +23,7 @@ def default_tokens(manifest: Manifest) -> int:
     parameters = manifest.target.parameters
     if (
         "cpu" not in manifest.backends
+        or manifest.speech
         or not can_write(parameters, manifest.target.context)
         or _has_promising_draft(manifest)
     ):

@@ -39,7 +39,9 @@ class HeadAttention {
     View view = views_[row_of(query)];
     view.shift(tile_.first_block * kBlock);
     const int slots = (tile_.blocks() - tile_.first_block) * kBlock;
-    total_of(query) = softmax_weights(scores_of(query, tile_.first_block), slots, view, op_.scale, op_.cap);
+    float* scores = scores_of(query, tile_.first_block);
+    if (op_.biases) add_biases(op_, row_of(query), head_of(query), view, scores);
+    total_of(query) = softmax_weights(scores, slots, view, op_.biases ? 1 : op_.scale, op_.cap);
   }
 
   void add_values(int first_query, int queries, int first_strip, int end_strip) const {

@@ -81,6 +81,19 @@ void store_keys_and_values(const Attention& op, int head) {
   }
 }
 
+// Scales a row's scores, and adds the bias of each key's position. In a tree, that is not its slot.
+inline void add_biases(const Attention& op, int row, int head, const View& view, float* scores) {
+  const int width = 2 * op.reach + 1, origin = op.reach - op.positions[row], whole = view.dense & -kLanes;
+  const float* biases = op.biases + size_t(head) * width;
+  const auto at = [&](int position) { return biases + lesser(greater(origin + position, 0), width - kLanes); };
+  for (int slot = 0; slot < whole; slot += kLanes) {
+    store(scores + slot, load(scores + slot) * splat(op.scale) + load(at(slot)));
+  }
+  for (int slot = whole, position = whole; slot < view.end; ++slot) {
+    if (view.sees(slot)) scores[slot] = scores[slot] * op.scale + *at(position++);
+  }
+}
+
 // Turns scores into weights, and returns their sum. The view counts from the first score, so its path may begin below
 // 0.
 inline float softmax_weights(float* scores, int slots, const View& view, float scale, float cap) {

@@ -44,6 +44,8 @@ inline void write_outputs(const Linear& op, int panel, int first_row, int rows, 
     } else {
       if (op.activation == Activation::kGelu) low = gelu(low), high = gelu(high);
       if (op.activation == Activation::kSilu) low = silu(low), high = silu(high);
+      if (op.activation == Activation::kExactGelu) low = exact_gelu(low), high = exact_gelu(high);
+      if (op.activation == Activation::kRelu) low = max(splat(0), low), high = max(splat(0), high);
       if (op.activation == Activation::kSoftCap) low = soft_cap(low, op.cap), high = soft_cap(high, op.cap);
       write(panel * kPanel, low);
       write(panel * kPanel + kLanes, high);

@@ -24,6 +24,13 @@ inline void pick_rows(Attention& op, const int32_t* picks) {
   op.positions = positions, op.sequences = sequences, op.mask = mask;
 }
 
+inline void next_biases(Call& call, Attention& op) {
+  const Tensor biases = call.next({op.heads, kAnySize}, "the biases");
+  if (!biases.present()) return;
+  op.biases = biases.as<float>(), op.reach = biases[1] / 2;
+  require(biases[1] % 2 && op.reach >= kBiasMargin && !op.window, "the biases do not fit");
+}
+
 // Stores keys and values, attends, or both.
 template <bool Stores, bool Attends>
 struct CacheOperator {
@@ -38,7 +45,8 @@ struct CacheOperator {
                                       {kInt32},
                                       {kFloat, kOptional},
                                       {kFloat, kOptional},
-                                      {kInt32, kOptional}};
+                                      {kInt32, kOptional},
+                                      {kFloat, kOptional}};
   Attention settings = {};
 
   explicit CacheOperator(const Attributes& attributes) {
@@ -79,6 +87,7 @@ struct CacheOperator {
     const Tensor picks = call.next({qkv[0]}, "the picks");
     require(picks.present() ? !Stores : qkv[0] == width, "wrong shape of qkv");
     if (picks.present()) pick_rows(op, indices(picks, op.rows, width, "a picked row is out of range"));
+    next_biases(call, op);
     const int capacity = op.cache.blocks * kBlock;
     indices(op.positions, op.rows, places, "a position is out of range");
     indices(op.sequences, op.rows, cache[0], "a sequence is out of range");

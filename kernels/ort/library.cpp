@@ -2,6 +2,7 @@
 #include <iterator>
 
 #include "ort/attention.h"
+#include "ort/encoder.h"
 #include "ort/operators.h"
 #include "ort/recurrent.h"
 #include "system.h"
@@ -64,11 +65,12 @@ CustomOp describe() {
 // Sessions only borrow the domain, so it lives as long as the process.
 Domain* make_domain(const Api* api) {
   static const CustomOp operators[] = {
-      describe<LinearOperator>(),    describe<AddNormOperator>(),    describe<EmbedOperator>(),
-      describe<AttentionOperator>(), describe<StoreKeysOperator>(),  describe<SharedAttentionOperator>(),
-      describe<CommitOperator>(),    describe<ChooseOperator>(),     describe<RankOperator>(),
-      describe<GateOperator>(),      describe<ExpertsOperator>(),    describe<ConvolveOperator>(),
-      describe<RecurOperator>(),     describe<ReplayTailOperator>(), describe<ReplayStateOperator>()};
+      describe<LinearOperator>(),        describe<AddNormOperator>(),    describe<EmbedOperator>(),
+      describe<AttentionOperator>(),     describe<StoreKeysOperator>(),  describe<SharedAttentionOperator>(),
+      describe<CommitOperator>(),        describe<ChooseOperator>(),     describe<RankOperator>(),
+      describe<GateOperator>(),          describe<ExpertsOperator>(),    describe<ConvolveOperator>(),
+      describe<RecurOperator>(),         describe<ReplayTailOperator>(), describe<ReplayStateOperator>(),
+      describe<FullAttentionOperator>(), describe<StoreCrossOperator>(), describe<CrossAttentionOperator>()};
   Domain* domain = nullptr;
   check(api, CreateCustomOpDomain(api, "foretree.cpu", &domain));
   for (const CustomOp& op : operators) check(api, CustomOpDomain_Add(api, domain, &op));

@@ -23,7 +23,7 @@ struct LinearOperator {
     settings.outputs = attributes.integer("columns", 1, kMaxSize);
     settings.norm = Norm(attributes.integer("norm", 0, int(Norm::kLayer)));
     settings.epsilon = attributes.real("epsilon");
-    settings.activation = Activation(attributes.integer("activation", 0, int(Activation::kSilu)));
+    settings.activation = Activation(attributes.integer("activation", 0, int(Activation::kRelu)));
     if (settings.activation == Activation::kSoftCap) settings.cap = attributes.real("cap");
   }
 
