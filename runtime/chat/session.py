@@ -11,11 +11,12 @@ from typing import Any, Unpack
 import pydantic
 import pydantic_core
 
-from foretree.runtime.chat.messages import Message, is_message
-from foretree.runtime.chat.tools import Tool, parse_tools
+from foretree.runtime.chat.messages import Message, is_message, map_pictures
+from foretree.runtime.chat.tools import Json, Tool, parse_tools
 from foretree.runtime.chat.trimming import INSTRUCTING, trim
 from foretree.runtime.checks import list_of, whole_number
 from foretree.runtime.errors import ForetreeError, brief
+from foretree.runtime.pictures.parts import Part, with_data_url
 from foretree.runtime.request.builder import GenerateOptions
 from foretree.runtime.request.results import Chunk, Result, ToolCall, result_of
 from foretree.runtime.text.template import plain_data
@@ -73,12 +74,16 @@ class Chat:
         options = self._options | _with_parsed_tools(given)
         if isinstance(said, str):
             said = {"role": "user", "content": said}
-        new = plain_data([said] if is_message(said) else list_of("a message", said, "chat messages, or else text"))
+        listed = [said] if is_message(said) else list_of("a message", said, "chat messages, or else text")
+        new = plain_data([map_pictures(message, self._kept_picture) for message in listed])
         if not new or not all(map(is_message, new)):
             raise ForetreeError(f"a message must be text, a dict or a list of dicts, not {brief(said)}")
         if options.get("continue_final_message"):
             raise ForetreeError("continue_final_message goes with generate, not with a chat")
         return self._steps(*self._start(new, options), options, steps)
+
+    def _kept_picture(self, part: Part) -> Json:
+        return with_data_url(self._tokenizer.read_picture(part))
 
     def _start(self, new: list[Message], options: Mapping[str, Any]) -> tuple[list[Message], list[Message], Stream]:
         kept, dropped = trim([*self.messages, *new], options, self._tokenizer, self._context, KEPT_SHARE)

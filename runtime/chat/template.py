@@ -17,7 +17,7 @@ from typing import NamedTuple
 from foretree.runtime.bundle.manifest import Text
 from foretree.runtime.chat import repairs
 from foretree.runtime.chat.forms import BARE_JSON, CALL_FORMS, TAGGED_JSON, THOUGHT_FORMS, CallForm, ThoughtForm
-from foretree.runtime.chat.messages import Message
+from foretree.runtime.chat.messages import Message, with_parts
 from foretree.runtime.chat.tools import Json, parse_tools
 from foretree.runtime.checks import choice
 from foretree.runtime.errors import ForetreeError
@@ -70,7 +70,7 @@ class ChatTemplate:
         first_error = None
         for variables in self._attempts(conversation):
             try:
-                return render_chat(self._source, {**self._special_tokens, **conversation.arguments, **variables})
+                return self._render(conversation.arguments | variables, self._wants_parts)
             except ForetreeError as error:
                 first_error = first_error or error
         assert first_error
@@ -127,6 +127,10 @@ class ChatTemplate:
     def has_unknown_calls(self) -> bool:
         return bool(self.lists_tools and self._call_style and not self.call_form)
 
+    def _render(self, variables: Json, as_parts: bool) -> str:
+        messages = [with_parts(message, as_parts) for message in variables["messages"]]
+        return render_chat(self._source, {**self._special_tokens, **variables, "messages": messages})
+
     def _attempts(self, conversation: Conversation) -> Iterator[Json]:
         """The template's variables, the least changed first."""
         tools, way = conversation.tools, self.lists_tools or TOOL_VARIABLES[0]
@@ -170,6 +174,15 @@ class ChatTemplate:
         return form
 
     @cached_property
+    def _wants_parts(self) -> bool:
+        """Some templates for pictures drop a content that is plain text."""
+        for as_parts in False, True:
+            with suppress(ForetreeError):
+                if _QUESTION["content"] in self._render({"messages": [_QUESTION]}, as_parts):
+                    return as_parts
+        return False
+
+    @cached_property
     def _answers(self) -> bool:
         return bool(self._probe([_QUESTION], None) or self.lists_tools)
 
@@ -203,7 +216,7 @@ class ChatTemplate:
         way = self.lists_tools if way is True else way
         with suppress(ForetreeError):
             variables = {"messages": repairs.with_empty_thoughts(messages)} | (way(messages, [_TOOL]) if way else {})
-            return render_chat(self._source, {**self._special_tokens, **variables})
+            return self._render(variables, self._wants_parts)
         return ""
 
 

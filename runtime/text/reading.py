@@ -16,6 +16,10 @@ def decode_text(data: bytes, source: str) -> str:
 
 
 def read_text(path: Path, most_bytes: int) -> str:
+    return decode_text(read_bytes(path, most_bytes), str(path))
+
+
+def read_bytes(path: Path, most_bytes: int) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(most_bytes + 1)
@@ -23,4 +27,4 @@ def read_text(path: Path, most_bytes: int) -> str:
         raise ForetreeError(f"cannot read {path}: {error.strerror}") from error
     if len(data) > most_bytes:
         raise ForetreeError(f"{path} has more than the limit of {most_bytes} bytes")
-    return decode_text(data, str(path))
+    return data

@@ -12,11 +12,13 @@ from foretree.runtime.bundle.pictures import Pictures
 from foretree.runtime.chat import repairs
 from foretree.runtime.chat.forms import MARKUP
 from foretree.runtime.chat.framing import Framing
-from foretree.runtime.chat.messages import Message, is_message, parse_message
+from foretree.runtime.chat.messages import PICTURE, is_message, parse_messages
 from foretree.runtime.chat.syntax import TAIL, Opening
 from foretree.runtime.chat.template import ChatTemplates, Conversation
 from foretree.runtime.checks import list_of, token_ids
 from foretree.runtime.errors import ContextLengthError, ForetreeError
+from foretree.runtime.pictures.parts import Part, Picture, read_picture
+from foretree.runtime.pictures.placement import Placement
 from foretree.runtime.request.source import NO_SOURCE, Source
 from foretree.runtime.text import infill
 from foretree.runtime.text.spelling import Speller
@@ -38,8 +40,8 @@ class Encoded(NamedTuple):
 
 class Tokenizer:
     def __init__(self, document: str, settings: Text, vocabulary: int, pictures: Pictures | None = None) -> None:
-        self._pictures = pictures
         self._tokenizer = tokenizers.Tokenizer.from_str(document)
+        self._placement = pictures and Placement(pictures, self._tokenizer.token_to_id)
         self.spelling = Speller(self._tokenizer)
         self._settings = settings
         self._vocabulary = vocabulary
@@ -63,7 +65,7 @@ class Tokenizer:
         else:
             items = list_of("prompt", prompt, "chat messages or token ids, or else text")
             if items and is_message(items[0]):
-                ids, opening, source = self._encode_chat(list(map(parse_message, items)), framing, context)
+                ids, opening, source = self._encode_chat(items, framing, context)
             else:
                 require_fit(len(items), context)  # before each is checked
                 ids = token_ids("the prompt", items, self._vocabulary)
@@ -82,6 +84,17 @@ class Tokenizer:
         ids, _ = self._encode_framed([before, after], lambda sides: form.write(*sides), True, context)
         ends = map(self._tokenizer.token_to_id, [*form, *infill.ENDS])
         return self._checked(ids, context), {token for token in ends if token is not None}
+
+    def read_picture(self, part: Part) -> Picture:
+        """For a later prompt. It is decoded now, so that an error comes at once and names its file."""
+        cache, picture = self._require_placement().cache, read_picture(part)
+        if isinstance(picture.content, bytes):
+            cache.tiled(picture)
+        return picture
+
+    def forget_pictures(self) -> None:
+        if self._placement:
+            self._placement.cache.clear()
 
     def as_question(self, prompt: str | list[Any]) -> str | list[Any]:
         """Text becomes a user's message, if the model chats."""
@@ -113,7 +126,14 @@ class Tokenizer:
             )
         return ids
 
-    def _encode_chat(self, messages: list[Message], framing: Framing, context: int | None) -> Encoded:
+    def _require_placement(self) -> Placement:
+        if not self._placement:
+            raise ForetreeError("this model reads only text, and takes no pictures")
+        return self._placement
+
+    def _encode_chat(self, given: list[object], framing: Framing, context: int | None) -> Encoded:
+        messages, parts = parse_messages(given)
+        pictures = self._require_placement().read(parts, context) if parts else []
         uses_tools = framing.tools is not None or any("tool_calls" in message for message in messages)
         template = self._templates.choose(framing.template_arguments.get("chat_template"), uses_tools)
         conversation = Conversation(
@@ -124,11 +144,17 @@ class Tokenizer:
             framing.next_step,
         )
         render = template.render_unfinished if framing.continues else template.render
-        ids, text = self._encode_framed(list(conversation), lambda parts: render(Conversation(*parts)), False, context)
-        begun = messages[-1]["content"] if framing.continues else None
+
+        def frame(fields: list[Any]) -> str:
+            rendered = render(Conversation(*fields))
+            return self._require_placement().expand(rendered, pictures) if pictures else rendered
+
+        ids, text = self._encode_framed(list(conversation), frame, False, context)
+        begun = messages[-1]["content"].replace(PICTURE, "") if framing.continues else None
         if begun and not text[-1:].isspace():  # the template has trimmed it
             begun = begun.rstrip()
-        return Encoded(ids, Opening(template, text[-TAIL:], begun, messages))
+        source = self._require_placement().locate(ids, pictures) if pictures else NO_SOURCE
+        return Encoded(ids, Opening(template, text[-TAIL:], begun, messages), source)
 
     def _encode_framed(
         self, given: Any, frame: Callable[[Any], str], add_special_tokens: bool, context: int | None
