@@ -168,7 +168,7 @@ def test_truncation_drops_the_oldest_turns(server, model):
         ({"tool_choice": {"type": "function", "name": "a"}}, "not among the tools"),
         ({"input": [{"id": "msg_1"}]}, "input.0: item_reference is not supported"),
         ({"input": [{"type": "web_search_call", "id": "w"}]}, "'web_search_call' are not supported"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "content.0.type: .* not 'input_image'"),
+        ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "content.0.type: .* not 'input_file'"),
         ({"input": [{"type": "function_call_output", "output": ""}]}, "input.0.call_id"),
         ({"input": []}, "needs input"),
         ({"text": {"format": {"type": "json_schema", "name": "a"}}}, "text.format.schema"),

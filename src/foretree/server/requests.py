@@ -4,8 +4,10 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, Field, JsonValue
 
+from foretree.runtime.chat.messages import map_pictures
 from foretree.runtime.chat.tools import MAX_TOOLS
-from foretree.runtime.errors import brief
+from foretree.runtime.errors import ForetreeError, brief
+from foretree.runtime.pictures.parts import Part, Picture, read_picture
 from foretree.server.bodies import FAIL_FAST, Addressed, Body, Json, unsupported
 from foretree.server.errors import ApiError
 
@@ -189,12 +191,20 @@ def template_arguments(effort: Effort | None, verbosity: Verbosity | None, state
     return arguments | (stated or {})
 
 
+def inline_picture(part: Part) -> Picture:
+    """The library would open a path. So it gets a client's pictures already read, and never their parts."""
+    try:
+        return read_picture(part, reads_files=False)
+    except ForetreeError as error:
+        raise ValueError(error) from error
+
+
 def _checked_message(message: Json) -> Json:
     if message.get("role") not in ROLES:
         raise ValueError(f"a message's role must be one of {', '.join(ROLES)}, not {brief(message.get('role'))}")
     if unread := [name for name in ("function_call", "audio") if message.get(name)]:
         raise ValueError(f"a message's {unread[0]} is not supported")
-    return message
+    return dict(map_pictures(message, inline_picture))
 
 
 Messages = Annotated[list[Annotated[Json, AfterValidator(_checked_message)]], Field(min_length=1, fail_fast=True)]

@@ -1,12 +1,16 @@
 """The items of a request's input, and the chat messages that they stand for."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field, InstanceOf
 
 from foretree.runtime.chat.trimming import INSTRUCTING
 from foretree.runtime.errors import brief
+from foretree.runtime.pictures.parts import Picture, is_picture
 from foretree.server.bodies import FAIL_FAST, Body, Json
+from foretree.server.errors import ApiError
+from foretree.server.requests import inline_picture
 
 
 class Returned(Body):
@@ -26,12 +30,16 @@ class Refusal(Returned):
 
 
 Parts = Annotated[list[Part | Refusal], FAIL_FAST]
+PartOrPicture = Annotated[
+    Part | Refusal | InstanceOf[Picture],
+    BeforeValidator(lambda part: inline_picture(part) if is_picture(part) else part),
+]
 
 
 class Message(Returned):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | Parts
+    content: str | Annotated[list[PartOrPicture], FAIL_FAST]
 
 
 class Thought(Returned):
@@ -88,6 +96,9 @@ def _role(item: Item) -> str:
 def _message(turn: list[Item]) -> Json:
     if isinstance(first := turn[0], CallOutput):
         return {"role": "tool", "tool_call_id": first.call_id, "content": _text(first.output)}
+    if isinstance(first, Message) and first.role == "user" and not isinstance(first.content, str):
+        parts = [part if isinstance(part, Picture) else {"text": part.text} for part in first.content]
+        return {"role": "user", "content": parts}
     words = [_text(item.content) for item in turn if isinstance(item, Message)]
     thoughts = [_text(item.content or item.summary) for item in turn if isinstance(item, Thought)]
     calls = [
@@ -100,5 +111,9 @@ def _message(turn: list[Item]) -> Json:
     return message | {name: value for name, value in further.items() if value}
 
 
-def _text(content: str | list[Part | Refusal]) -> str:
-    return content if isinstance(content, str) else "".join(part.text for part in content)
+def _text(content: str | Sequence[PartOrPicture]) -> str:
+    if isinstance(content, str):
+        return content
+    if len(texts := [part.text for part in content if not isinstance(part, Picture)]) < len(content):
+        raise ApiError(400, "pictures go in a user's message", "input")
+    return "".join(texts)

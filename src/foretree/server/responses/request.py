@@ -92,7 +92,7 @@ class ResponseRequest(Generation):
     top_logprobs: Logprobs = 0
     truncation: Literal["auto", "disabled"] = "disabled"
     chat_template_kwargs: Json | None = None
-    # These are about hosted tools, images, storage and background runs, of which there are none.
+    # These are about hosted tools, drawing, storage and background runs, of which there are none.
     max_tool_calls: int | None = None
     access_programs: Json | None = None
     background_options: Json | None = None
