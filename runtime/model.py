@@ -21,6 +21,10 @@ from foretree.runtime.internals import Internals, start
 from foretree.runtime.request.builder import GenerateOptions, PromptOptions
 from foretree.runtime.request.results import Chunk, Result, result_of
 from foretree.runtime.scheduler import CLOSED
+from foretree.runtime.speech.options import TranscribeOptions
+from foretree.runtime.speech.sound import Audio
+from foretree.runtime.speech.transcript import Transcript
+from foretree.runtime.speech.transcription import Transcription
 from foretree.runtime.text.tokenizer import Prompt, require_fit
 
 if TYPE_CHECKING:  # asyncio is slow to import
@@ -129,7 +133,12 @@ class Model:
         self, system: str | None = None, *, max_steps: int = MAX_STEPS, **options: Unpack[GenerateOptions]
     ) -> Chat:
         """A conversation with these options. A turn may run the Python functions among its tools `max_steps` times."""
+        internals_of(self).requests.require_prompts()
         return Chat(self.stream, self._tokenizer, self.context, system, max_steps, options)
+
+    def transcribe(self, audio: Audio, **options: Unpack[TranscribeOptions]) -> Transcript:
+        """Write down the speech in a file, or in an array of samples at 16 kHz. docs/speech.md lists the options."""
+        return Transcription(internals_of(self), options).run(audio)
 
     def tokenize(
         self, prompt: Prompt, *, add_special_tokens: bool = True, **options: Unpack[PromptOptions]

@@ -192,8 +192,8 @@ class DrafterPool:
             for token, chance in guesses[:MAX_GUESSES]
             if 0 <= token < self._vocabulary and chance >= LEAST_CHANCE
         }
-        if proposal and (grammar := node.sequence.grammar):
-            kept = grammar.permitted(node.path(), proposal)
+        if proposal and (sampler := node.sequence.sampler).forbids_tokens:
+            kept = sampler.permitted(node.path(), proposal)
             left = 1 - sum([chance for token, chance in proposal.items() if token not in kept])
             proposal = {token: min(1.0, proposal[token] / max(left, LEAST_CHANCE)) for token in kept}
         return proposal

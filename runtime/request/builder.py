@@ -79,8 +79,7 @@ class RequestBuilder:
 
     def build(self, prompt: Prompt, arguments: Mapping[str, Any]) -> Request:
         given, text, encoder = dict(arguments), self._text, self._encoder
-        if encoder and encoder.reads == "sound":
-            raise ForetreeError("this model takes sound and not a prompt: use `transcribe`")
+        self.require_prompts()
         framing = Framing.parse({name: given.pop(name, None) for name in PromptOptions.__annotations__})
         drafter, cancel, progress = given.pop("drafter", "auto"), given.pop("cancel", None), given.pop("progress", None)
         suffix, prediction = given.pop("suffix", None), self._predicted(given.pop("prediction", None))
@@ -115,6 +114,10 @@ class RequestBuilder:
         parser = ReplyParser(syntax, options.inline_reasoning, self._tokenizer.decode) if syntax else None
         standby = self._registry.standby(drafter)
         return Request(sequence, drafters, standby, parser, framing.answer and framing.answer.parse, progress)
+
+    def require_prompts(self) -> None:
+        if self._encoder and self._encoder.reads == "sound":
+            raise ForetreeError("this model takes sound and not a prompt: use `transcribe`")
 
     def _predicted(self, prediction: object) -> list[int]:
         """No more of it than the context could ever hold."""

@@ -11,7 +11,7 @@ from foretree.runtime.cache.kv_cache import SequenceCache
 from foretree.runtime.request.options import Options
 from foretree.runtime.request.results import Chunk, FinishReason, Logprobs, Stats
 from foretree.runtime.request.source import NO_SOURCE, Source
-from foretree.runtime.sampling.sampler import Sampler
+from foretree.runtime.sampling.sampler import Sampler, TokenRules
 from foretree.runtime.text.stream import TextStream, text_of
 
 if TYPE_CHECKING:  # llguidance is loaded on first use
@@ -39,12 +39,13 @@ class Sequence:
         grammar: "Grammar | None" = None,
         cancel: threading.Event | None = None,
         source: Source = NO_SOURCE,
+        rules: TokenRules | None = None,
     ) -> None:
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)
         self.options, self.source = options, source
         self.grammar = grammar
-        self.sampler = Sampler(options, prompt, grammar)
+        self.sampler = Sampler(options, prompt, grammar, rules)
         self.stats = Stats(prompt_tokens=len(source.tokens or prompt))
         self.finish_reason: FinishReason | None = None
         self.failure: BaseException | None = None

@@ -1,11 +1,12 @@
 """The sampler that defines the output. On a device, the verify graph stands in for its simplest case.
 
-Order: grammar, logit_bias, repetition, frequency and presence penalties, temperature, top_k, top_p, min_p.
+Order: grammar, token rules, logit_bias, repetition, frequency and presence penalties, temperature, top_k, top_p, min_p.
 """
 
 import copy
 import random
-from collections.abc import Iterable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -22,12 +23,27 @@ if TYPE_CHECKING:  # llguidance is loaded on first use
     from foretree.runtime.sampling.grammar import Grammar
 
 
+class TokenRules(ABC):
+    """A model's own limits on its next token. They depend on the output alone, so they hold at any node of a tree."""
+
+    @abstractmethod
+    def apply(self, logits: Logits, output: Sequence[int]) -> None:
+        """Sets the logits of the tokens that may not follow to minus infinity."""
+
+    @abstractmethod
+    def permitted(self, output: Sequence[int], tokens: Collection[int]) -> Collection[int]:
+        """Those of the tokens that may follow, as far as that can be told without the logits."""
+
+
 class Sampler:
     """For one request. It must be told every token that is emitted."""
 
-    def __init__(self, options: Options, prompt: Iterable[int], grammar: "Grammar | None" = None) -> None:
-        self._options, self._grammar = options, grammar
-        self.adjusts_logits = bool(grammar or options.penalizes or options.logit_bias)
+    def __init__(
+        self, options: Options, prompt: Iterable[int], grammar: "Grammar | None" = None, rules: TokenRules | None = None
+    ) -> None:
+        self._options, self._grammar, self._rules = options, grammar, rules
+        self.forbids_tokens = bool(grammar or rules)
+        self.adjusts_logits = bool(grammar or rules or options.penalizes or options.logit_bias)
         self._filters = options.temperature, options.top_k, options.top_p, options.min_p
         self.restart(prompt, [])
         self._random = random.Random(options.seed % (1 << 64))
@@ -36,12 +52,20 @@ class Sampler:
 
     def restart(self, prompt: Iterable[int], output: list[int]) -> None:
         self._counts = _TokenCounts(prompt) if self._options.penalizes else None
+        self._output: list[int] = []
         for token in output:
             self.note(token)
 
     def note(self, token: int) -> None:
+        self._output.append(token)
         if self._counts:
             self._counts.add(token)
+
+    def permitted(self, path: list[int], tokens: Collection[int]) -> Collection[int]:
+        """Those of the tokens that may follow these further ones. It can err on the side of keeping one."""
+        if self._rules:
+            tokens = self._rules.permitted(self._output + path, tokens)
+        return self._grammar.permitted(path, tokens) if self._grammar else tokens
 
     def choose(self, logits: Logits, noise: Logits | None) -> int:
         """`noise` is this position's, or None at temperature 0. Gives -1 for logits that are not finite."""
@@ -72,6 +96,8 @@ class Sampler:
     def _adjusted(self, logits: Logits, path: Sequence[int] = ()) -> Logits:
         options = self._options
         logits = np.where(self._grammar.allowed(path), logits, np.float32(-np.inf)) if self._grammar else logits.copy()
+        if self._rules:
+            self._rules.apply(logits, [*self._output, *path])
         if options.logit_bias:
             logits[self._biased] += self._biases
         if counts := self._counts:

@@ -6,6 +6,8 @@ from foretree.runtime.errors import ContextLengthError, EngineError, ForetreeErr
 from foretree.runtime.model import Model, ModelInfo, load
 from foretree.runtime.request.builder import GenerateOptions
 from foretree.runtime.request.results import Chunk, Result, Stats, ToolCall
+from foretree.runtime.speech.options import TranscribeOptions
+from foretree.runtime.speech.transcript import Segment, Transcript
 from foretree.runtime.tree import Node
 from foretree.version import __version__
 
@@ -22,8 +24,11 @@ __all__ = [
     "ModelInfo",
     "Node",
     "Result",
+    "Segment",
     "Stats",
     "ToolCall",
+    "TranscribeOptions",
+    "Transcript",
     "__version__",
     "load",
 ]
