@@ -5,6 +5,7 @@
 
 #include FORETREE_SET_HEADER
 #include "compute/experts.h"
+#include "compute/int_attention.h"
 #include "compute/linear.h"
 
 #ifdef FORETREE_BASE
@@ -20,7 +21,7 @@ const Kernels& kernels() {
   static const Kernels table = [] {
     Kernels own = FORETREE_BASE::kernels();
     own.name = FORETREE_TEXT(FORETREE_SET), own.linear = linear<base_linear>;
-    own.experts = experts<linear<base_linear>>;
+    own.experts = experts<linear<base_linear>>, own.int_attention = int_attention;
     return own;
   }();
   return table;
@@ -55,7 +56,8 @@ const Kernels& kernels() {
                                     gate,
                                     experts<linear<float_linear>>,
                                     convolve,
-                                    recur};
+                                    recur,
+                                    int_attention};
   return table;
 }
 

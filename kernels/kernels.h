@@ -141,6 +141,14 @@ struct Attention {
   int reach;
 };
 
+// Every row attends to all of them, with queries, keys, values and weights at int8.
+struct FullAttention {
+  const float* qkv;
+  int rows, heads, head_size;
+  float scale;
+  float* output;
+};
+
 struct Commit {
   Cache cache;
   const int32_t* moves;  // (sequence, from, to), carried out in order
@@ -244,6 +252,7 @@ struct Kernels {
   void (*experts)(const Experts&, const Pool&);
   void (*convolve)(const Convolution&, const Pool&);
   void (*recur)(const Recurrence&, const Pool&);
+  void (*int_attention)(const FullAttention&, const Pool&);
 };
 
 // The instruction sets that this CPU can run, fastest first; null past the last.

@@ -109,6 +109,10 @@ def _linear(
         y = ops.Gelu(y, approximate="tanh")
     elif kind == "silu":
         y = ops.Mul(y, ops.Sigmoid(y))
+    elif kind == "exact_gelu":
+        y = ops.Gelu(y)
+    elif kind == "relu":
+        y = ops.Relu(y)
     elif kind == "softcap":
         y = ops.Mul(ops.Tanh(ops.Div(y, cap)), cap)
     y = _columns(ops, y, 0, columns)

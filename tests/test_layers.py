@@ -98,16 +98,10 @@ def test_the_loop_reads_no_clock():
 
 def test_python_and_the_kernels_agree_on_their_constants():
     stated = dict(re.findall(r"constexpr int (k\w+) = (\d+);", (ROOT / "kernels" / "kernels.h").read_text()))
-    assert [
-        int(stated[name]) for name in ("kMaxTaps", "kMaxExperts", "kPanel", "kBlock", "kMaxHead", "kScaleRows")
-    ] == [
-        layout.MAX_TAPS,
-        layout.MAX_EXPERTS,
-        layout.PANEL,
-        layout.BLOCK,
-        layout.MAX_HEAD_DIM,
-        layout.SCALE_ROWS,
-    ]
+    ours = {"kMaxTaps": layout.MAX_TAPS, "kMaxExperts": layout.MAX_EXPERTS, "kPanel": layout.PANEL}
+    ours |= {"kBlock": layout.BLOCK, "kMaxHead": layout.MAX_HEAD_DIM, "kScaleRows": layout.SCALE_ROWS}
+    ours |= {"kBiasMargin": layout.BIAS_MARGIN}
+    assert {name: int(stated[name]) for name in ours} == ours
 
 
 def test_running_imports_nothing_heavy_and_keeps_telemetry_off(bundle, tmp_path):

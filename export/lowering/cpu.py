@@ -208,7 +208,8 @@ class _Lowering:
     _storekeys = _sharedattention = _attention
 
     def _fullattention(self, name: str, qkv: str, live: str, *bias: str, **same: float) -> Lowered:
-        return [qkv, live, *self._biases(*bias[1:])], {"bits": 32 if self._bits == 32 else 16, **same}
+        bits = 32 if self._bits == 32 else 16 if bias else 8  # T5 does not scale its scores, and int8 would blur them
+        return [qkv, live, *self._biases(*bias[1:])], {"bits": bits, **same}
 
     def _biases(self, weight: str = "", buckets: str = "") -> list[str]:
         if not weight:

@@ -21,6 +21,12 @@ inline void transform_head(float* head, int size, float factor) {
   });
 }
 
+// Stores the fp16 scales that take these magnitudes to 127, and returns what to multiply by.
+FORETREE_INLINE Lanes inverse_scale(Lanes largest, uint16_t* scales) {
+  store(scales, min(max(largest / splat(127), splat(0x1p-24f)), splat(65504)));
+  return splat(1) / load(scales);
+}
+
 // One head of one sequence. A block holds keys as [dimension][slot], then values as [strip][slot][32 dimensions]:
 // each is the right-hand side of a float_product. At int8, each half ends with an fp16 scale for each slot.
 template <class Element>
@@ -72,8 +78,7 @@ class HeadCache {
     Lanes largest = splat(0);
     for (int d = 0; d < size_; d += kLanes) largest = max(abs(load(head + d)), largest);
     uint16_t scale[kLanes];
-    store(scale, min(max(splat(max_of(largest) / 127), splat(0x1p-24f)), splat(65504)));
-    const Lanes inverse = splat(1) / load(scale);
+    const Lanes inverse = inverse_scale(splat(max_of(largest)), scale);
     for (int d = 0; d < size_; d += kLanes) store(head + d, load(head + d) * inverse);
     return scale[0];
   }

@@ -8,6 +8,7 @@ namespace foretree::FORETREE_SET {
 
 constexpr size_t kTaskBytes = 20 << 10;  // of weights, at least
 constexpr size_t kPrefetchBytes = 4096;
+constexpr int kBlockRows = 96, kLeastBlockRows = 48;  // that one thread takes through all panels, if there are many
 
 inline size_t source_row(const Linear& op, int row) { return op.picks ? op.picks[row] : row; }
 
@@ -101,9 +102,7 @@ void quantize_tile(const Linear& op, QuantizedRows tile, int first_row, int rows
   for (int group = first_group; group < end_group; ++group) {
     GroupInfo* info = tile.groups + group * rows;
     for (int row = 1; kShortSums && row < rows; ++row) info->may_overflow |= info[row].may_overflow;
-    with_constant<int_rows(Bits)>(rows, [&](auto count) {
-      if constexpr (rotates(Bits, count.value)) rotate_group<count.value>(tile, group, op.matrix.group);
-    });
+    arrange_group<Bits>(tile, rows, group, op.matrix.group);
   }
 }
 
@@ -148,9 +147,27 @@ inline void float_linear(const Linear& op, const Pool& pool) {
   });
 }
 
+// An encoder's rows do not fit a core's cache. Those of a block do, and no other thread needs them.
+inline void for_each_block(const Linear& op, const Pool& pool, void (*linear)(const Linear&, const Pool&)) {
+  constexpr int kUnit = 12;  // rows: whole tiles on most instruction sets
+  const int units = divide_up(op.rows, kUnit);
+  const int blocks = divide_up(op.rows, kBlockRows * pool.threads) * pool.threads;
+  for_each(pool, true, blocks, [&](int block) {
+    const size_t first = int64_t(units) * block / blocks * kUnit, end = int64_t(units) * (block + 1) / blocks * kUnit;
+    Linear own = op;
+    own.rows = int(lesser<size_t>(end, op.rows) - first);
+    own.input += first * op.inputs, own.output += first * op.outputs;
+    if (op.residual) own.residual += first * op.outputs;
+    linear(own, kAlone);
+  });
+}
+
 template <void (*FloatLinear)(const Linear&, const Pool&)>
 void linear(const Linear& op, const Pool& pool) {
   if (op.rows == 0) return;
+  if (op.rows > 2 * kBlockRows && op.rows >= kLeastBlockRows * pool.threads && !op.picks) {
+    return for_each_block(op, pool, linear<FloatLinear>);
+  }
   if (op.matrix.bits == 4) return int_linear<4>(op, pool);
   if (op.matrix.bits == 8) return int_linear<8>(op, pool);
   FloatLinear(op, pool);

@@ -24,6 +24,12 @@ void for_each(const Pool& pool, bool shared, int count, Task task) {
   }
 }
 
+// For work within a task.
+constexpr Pool kAlone = {[](const void*, void (*task)(void*, size_t), size_t count, void* data) {
+                           for (size_t index = 0; index < count; ++index) task(data, index);
+                         },
+                         nullptr, 1};
+
 // Asks for memory ahead of a loop. An integer, since it may run past the end of the data.
 struct Prefetch {
   uintptr_t address;

@@ -35,8 +35,8 @@ struct FullAttentionOperator {
   int bits;
 
   explicit FullAttentionOperator(const Attributes& attributes)
-      : settings(head_settings(attributes)), bits(attributes.integer("bits", 16, 32)) {
-    require(bits % 16 == 0, "bits is out of range");
+      : settings(head_settings(attributes)), bits(attributes.integer("bits", 8, 32)) {
+    require(bits != 24 && bits % 8 == 0, "bits is out of range");
   }
 
   void run(Call& call, const Kernels& kernels) const {
@@ -45,7 +45,10 @@ struct FullAttentionOperator {
     op.qkv = qkv.as<float>(), op.rows = call.next_live(qkv[0]);
     next_biases(call, op);
     op.output = call.output<float>(0, {qkv[0], op.heads * op.head_size});
+    require(bits > 8 || !op.biases, "biases need 16 bits");
     if (!op.rows) return;
+    if (bits == 8)
+      return kernels.int_attention({op.qkv, op.rows, op.heads, op.head_size, op.scale, op.output}, call.pool());
     const int blocks = (op.rows + kBlock - 1) / kBlock, size = (op.head_size + kBlock - 1) / kBlock * kBlock;
     op.cache = {in_one_sequence(op, size_t(blocks) * op.heads * 2 * size * kBlock * bits / 8), bits, blocks, op.heads,
                 size};

@@ -206,6 +206,38 @@ void long_attention(const Kernels& kernels, const Pool& pool, Random& random, Ha
   }
 }
 
+void int_attention(const Kernels& kernels, const Pool& pool, Random& random, Hash& hash) {
+  const int shapes[][3] = {{1, 2, 5}, {29, 2, 72}, {131, 1, 64}, {7, 1, 128}};
+  for (const auto& [rows, heads, size] : shapes) {
+    const auto qkv = random.floats(rows * 3 * heads * size, 3);
+    vector<float> output(rows * heads * size);
+    kernels.int_attention({qkv.data(), rows, heads, size, 0.125f, output.data()}, pool);
+    hash.add(output);
+  }
+}
+
+// An encoder of text: relative biases, and then so many rows that threads share them.
+void encoder_layer(const Kernels& kernels, const Pool& pool, Random& random, Hash& hash) {
+  constexpr int kRows = 199, kSize = 6, kReach = kBiasMargin + 5;
+  const auto qkv = random.floats(kRows * 3 * kSize, 3), biases = random.floats(2 * kReach + 1, 2);
+  const vector<int32_t> sequences(kRows), lengths = {kRows};
+  const auto slots = random.many<int32_t>(kRows, [slot = 0]() mutable { return slot++; });
+  vector<uint16_t> cache(7 * 2 * kBlock * kBlock);
+  vector<float> attended(kRows * kSize), output(kRows * 3);
+  Attention op = {};
+  op.cache = {cache.data(), 16, 7, 1, kBlock};
+  op.qkv = qkv.data(), op.rows = kRows, op.heads = 1, op.head_size = kSize, op.scale = 1, op.output = attended.data();
+  op.positions = op.slots = slots.data(), op.sequences = sequences.data(), op.lengths = lengths.data();
+  op.biases = biases.data(), op.reach = kReach;
+  kernels.attention(op, pool);
+  const RandomMatrix weights(random, 8, 1, 32, 32);
+  Linear product = {};
+  product.matrix = weights.matrix, product.input = attended.data(), product.output = output.data();
+  product.rows = kRows, product.inputs = kSize, product.outputs = 3, product.activation = Activation::kExactGelu;
+  kernels.linear(product, pool);
+  hash.add(attended), hash.add(output);
+}
+
 // Storing alone, and then attending alone under a mask that lets rows see later ones.
 void split_attention(const Kernels& kernels, const Pool& pool, Random& random, Hash& hash) {
   constexpr int kRows = 5, kHeads = 4, kKeyHeads = 2, kSize = 21, kUnread = 3;
@@ -385,7 +417,9 @@ int main(int count, char** arguments) {
                {"gate", gate},
                {"experts", experts},
                {"convolve", convolve},
-               {"recur", recur}};
+               {"recur", recur},
+               {"int_attention", int_attention},
+               {"encoder_layer", encoder_layer}};
   int failures = 0;
   for (int index = 0; const Kernels* kernels = supported_kernels(index); ++index) std::printf("# %s\n", kernels->name);
   for (const auto& [name, run] : cases) {
