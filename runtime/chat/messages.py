@@ -72,7 +72,7 @@ def _parse_message(message: Any, given: object) -> Message:
         raise ForetreeError(f"a chat message's content must be text, not {brief(content)}")
     if PICTURE in content and message["role"] != "user":  # repairs may move others, and pictures go by their order
         raise ForetreeError(f"pictures go in a user's message, not in one with the role {brief(message['role'])}")
-    return message | {"content": content}
+    return {**message, "content": content}
 
 
 def _parse_calls(calls: Any) -> list[Json]:

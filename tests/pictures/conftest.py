@@ -16,7 +16,7 @@ def vlm_bundle(tmp_path_factory, vlm_pair):
     folder = tmp_path_factory.mktemp("vlm")
     checkpoint = support.save(vlm_pair[0], folder / "checkpoint", vlms.processor())
     draft = support.save(vlm_pair[1], folder / "draft")
-    return export(checkpoint, folder / "bundle", draft=draft, quant="none", effort="fast", progress=False)
+    return export(checkpoint, folder / "bundle", draft=draft, quant="none", warm=0, progress=False)
 
 
 @pytest.fixture

@@ -64,7 +64,8 @@ def test_drafting_leaves_the_text_alone(vlm, sampling):
         assert support.outcome(result) == support.outcome(plain)
         if "tree" in drafting:
             assert result.stats.rounds < plain.stats.rounds
-            assert 0 < support.prefilled(passes) < result.stats.prompt_tokens - 7 * vlms.TILE_TOKENS + 40
+            words = vlm.tokenize(f"<|turn|>User:{support.PROMPT}<|end|>\n<|turn|>Assistant:")
+            assert passes[-1][0].cache.tokens[: len(words)] == words
 
 
 def test_streams(vlm):
