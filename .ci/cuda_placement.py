@@ -50,6 +50,7 @@ def load_empty_libraries(provider: Path, work: Path) -> None:
 def tiny_bundles(work: Path) -> Iterator[Path]:
     import transformers
 
+    import encoders
     import heads
     import shipped
     import support
@@ -64,6 +65,8 @@ def tiny_bundles(work: Path) -> Iterator[Path]:
     llama = support.save(support.tiny_model(), work / "llama")
     for quant in "int4", "int8":
         yield export(llama, work / f"llama-{quant}-fp16", quant=quant, backend="cuda", progress=False)
+    t5 = encoders.save_t5(encoders.tiny_t5(), work / "t5")
+    yield export(t5, work / "t5-int8-fp16", backend="cuda", context=64, progress=False)
     target = support.save(heads.deep_model(), work / "deep")
     for kind in "eagle3", "eagle", "medusa", "mlp", "dspark-speculators":
         head = heads.save_head(kind, work / kind)

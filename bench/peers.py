@@ -31,7 +31,7 @@ class Settings(NamedTuple):
 
 
 def llama_cpp(
-    stack: ExitStack, settings: Settings, program: Path, gguf: Path, draft: Path | None, ngrams: bool
+    stack: ExitStack, settings: Settings, program: Path, gguf: Path, draft: Path | None, ngrams: bool, *more: str
 ) -> Runner:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -39,7 +39,7 @@ def llama_cpp(
     if draft:
         flags += ["--spec-type", "draft-simple", "--spec-draft-n-max", str(DRAFT_TOKENS), "-md", str(draft)]
     flags += LLAMA_NGRAMS.split() if ngrams else []
-    server = subprocess.Popen([program, "-m", gguf, *flags], stderr=subprocess.DEVNULL)
+    server = subprocess.Popen([program, "-m", gguf, *flags, *more], stderr=subprocess.DEVNULL)
     stack.callback(server.kill)
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     while True:

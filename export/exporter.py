@@ -49,7 +49,7 @@ def export(
     `revision` is a branch, a tag or a commit of `model` on the hub.
     `draft` is a smaller model, a head that was trained for this one, or "self:exit", "self:skip" or "self:skip=N"
     for the model itself with sublayers left out. The default is the model's own MTP layer, if any; "off" is none.
-    `quant` is "int4", "int8" or "none"; by default int4, and int8 for weights that are already quantized.
+    `quant` is "int4", "int8" or "none"; by default int4, and int8 for T5, Whisper and quantized weights.
     `context` defaults to what the model declares, up to 8,192 tokens.
     `backend` is "cpu", "cuda", "tensorrt" or "onnx", or several. All but "cpu" share one set of portable graphs,
     which compute in `precision`: "fp16" (the default), "bf16" or "fp32".

@@ -51,6 +51,7 @@ class Internals:
         self.loop.target.clear()
         self.loop.planner.reset()
         self.registry.reset()
+        self.tokenizer.forget_pictures()
 
 
 def start(bundle: Bundle, backend: str, threads: int, context: int, sequences: int) -> tuple[Internals, dict[str, str]]:

@@ -191,6 +191,7 @@ class Model:
         def release() -> None:
             if self._internals:
                 self._internals.engine.close()
+                self._internals.tokenizer.forget_pictures()
             self._internals = self._async = None
 
         self._scheduler.close(release)

@@ -15,6 +15,7 @@ import shutil
 import pytest
 import transformers
 
+import encoders
 import foretree
 import heads
 import shipped
@@ -30,6 +31,7 @@ def pytest_ignore_collect(collection_path, config):
     """A machine for `pytest -m gpu` need not have the packages of the server or of grammars."""
     needs = {"server": ["fastapi", "openai", "jsonschema"], "test_grammar.py": ["llguidance", "jsonschema"]}
     needs["chat"] = needs["clients"] = [*needs["test_grammar.py"], "openai"]
+    needs["speech"], needs["pictures"] = [*needs["server"], "av"], [*needs["server"], "PIL"]
     needs["test_grammar_limits.py"] = needs["test_grammar.py"]
     lacking = not all(map(importlib.util.find_spec, needs.get(collection_path.name, [])))
     return True if lacking and "gpu" in config.option.markexpr else None
@@ -194,6 +196,25 @@ def shipping(tmp_path_factory):
         return export(target, folder / "bundle", draft=draft, progress=False, **settings)
 
     return exported
+
+
+@pytest.fixture(scope="session")
+def t5():
+    return encoders.tiny_t5(**encoders.FLAN)
+
+
+@pytest.fixture(scope="session")
+def t5_checkpoint(tmp_path_factory, t5):
+    return encoders.save_t5(t5, tmp_path_factory.mktemp("t5"))
+
+
+@pytest.fixture(scope="session")
+def t5_bundle(tmp_path_factory, t5, t5_checkpoint):
+    """With a draft, for our kernels and stock operators."""
+    folder = tmp_path_factory.mktemp("t5")
+    draft = encoders.save_t5(encoders.blurred_t5(t5, **encoders.FLAN), folder / "draft")
+    settings = {"quant": "none", "backend": "cpu,onnx", "precision": "fp32", "context": 256, "progress": False}
+    return export(t5_checkpoint, folder / "bundle", draft=draft, **settings)
 
 
 @pytest.fixture(scope="session")

@@ -79,6 +79,10 @@ def train(
         _require_replaceable(destination)
         path_of("a model", model)
         target = SourceModel(Checkpoint(model, progress), CONTEXT)
+        if target.is_encoder_decoder:
+            raise ForetreeError(
+                f"{model} reads {target.reads} with an encoder, so it takes a smaller model and no head"
+            )
         text = read_text_settings(target.checkpoint, target.tokenizer)
         tokenizer = Tokenizer(target.tokenizer.to_str(), text, target.sizes.vocabulary)
         split = None if listed is None else split_prompts(listed, tokenizer)

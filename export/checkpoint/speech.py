@@ -32,7 +32,8 @@ def read_speech_settings(checkpoint: Checkpoint, tokenizer: Tokenizer) -> Speech
             raise ForetreeError(f"the tokenizer of {checkpoint.source} has no token {text}")
         return found
 
-    languages, tasks = {}, {}
+    languages: dict[str, int] = {}
+    tasks: dict[str, int] = {}
     if stated.get("is_multilingual", config.get("vocab_size") != ENGLISH_ONLY_VOCABULARY):
         added = {own.content: index for index, own in tokenizer.get_added_tokens_decoder().items()}
         listed = stated.get("lang_to_id") or added

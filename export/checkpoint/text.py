@@ -3,6 +3,7 @@
 from typing import Any
 
 from tokenizers import Tokenizer
+from tokenizers.models import Unigram
 
 from foretree.export.checkpoint.files import Checkpoint
 from foretree.export.checkpoint.readers import SmallFiles
@@ -14,7 +15,7 @@ from foretree.runtime.request.options import Options
 
 def read_text_settings(checkpoint: Checkpoint, tokenizer: Tokenizer) -> Text:
     generation = checkpoint.read_json("generation_config.json")
-    special = special_tokens(tokenizer_config(checkpoint))
+    special = special_tokens(config := tokenizer_config(checkpoint))
     templates = next(filter(None, map(_chat_templates, checkpoint.text_sources)), {})
     ends = _end_tokens(checkpoint, generation)
     # A base model that was tuned for chat often names the end of a turn in its tokenizer alone. vLLM stops there too.
@@ -26,6 +27,8 @@ def read_text_settings(checkpoint: Checkpoint, tokenizer: Tokenizer) -> Text:
         special_tokens=special,
         end_tokens=ends,
         defaults=_defaults(checkpoint, generation),
+        # Other tokenizers keep every space of the text that the model learned from.
+        tidies_spaces=isinstance(tokenizer.model, Unigram) and config.get("clean_up_tokenization_spaces") is True,
     )
 
 

@@ -10,7 +10,7 @@ from foretree.models.base import Norm, Projection, RelativeBias
 from foretree.models.config import Config, UnsupportedModelError
 from foretree.models.encoders.operators import full_attention
 from foretree.models.operators import linear
-from foretree.runtime.bundle.manifest import EncoderKind
+from foretree.runtime.bundle.constants import EncoderKind
 
 ACTIVATIONS = {"gelu": "exact_gelu", "gelu_new": "gelu", "gelu_pytorch_tanh": "gelu", "relu": "relu", "silu": "silu"}
 

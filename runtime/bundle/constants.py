@@ -1,5 +1,9 @@
 """Sizes and names that the exporter builds into the graphs, and that the runtime relies on."""
 
+from typing import Literal
+
+EncoderKind = Literal["text", "sound", "pictures"]  # what it reads
+
 BUCKETS = (1, 4, 8, 16, 32, 128)  # the row counts that a forward pass has static shapes for
 FRAME_BUCKETS = (32, 128, 512, 2048)  # the same for an encoder of text, beside the most that it takes
 MAX_ROWS = BUCKETS[-1]  # the largest prefill chunk, and the pending slots that a tree mask covers

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, NonNegativeInt, ValidationError, model_validator
 
-from foretree.runtime.bundle.constants import UPDATED
+from foretree.runtime.bundle.constants import UPDATED, EncoderKind
 from foretree.runtime.bundle.pictures import Pictures
 from foretree.runtime.bundle.record import Record, Size
 from foretree.runtime.bundle.speech import Speech
@@ -60,7 +60,6 @@ DraftKind = Literal[
 # Keys and values for each token, of which a window's layer reads only the latest; or a state of fixed size, and the
 # stash of what pending rows would change in it; or the keys and values of an encoder's output.
 CacheKind = Literal["kv", "window", "recurrent", "stash", "cross"]
-EncoderKind = Literal["text", "sound", "pictures"]
 
 
 class File(Record):
@@ -178,6 +177,7 @@ class Text(Record):
     special_tokens: dict[str, str] = {}  # such as bos_token, for the template
     end_tokens: list[NonNegativeInt] = []
     defaults: dict[str, int | float] = {}  # generation options
+    tidies_spaces: bool = False  # before punctuation, in what the model writes
 
 
 class Manifest(Record):

@@ -107,7 +107,9 @@ class RequestBuilder:
         drafters = self._registry.choose(drafter, options, constrained, prediction)
         grammar = self._compiler().grammar_for(options, syntax, cancel) if constrained else None
         lead = ids if opening is None or opening.begun else []
-        open_text = functools.partial(self._tokenizer.stream, lead, options.stop, markup=bool(syntax))
+        open_text = functools.partial(
+            self._tokenizer.stream, lead, options.stop, markup=bool(syntax), verbatim=constrained
+        )
         sequence = Sequence(ids, options, open_text, {*text.end_tokens, *ends}, self._context, grammar, cancel, source)
         if constrained and grammar is None:  # cancelled while it compiled, even if the event is cleared again
             sequence.abandoned = True

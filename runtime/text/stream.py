@@ -3,6 +3,8 @@
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 
+from foretree.runtime.text.tidying import Tidier
+
 INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 CHARACTER_TOKENS = 4  # that one character can span
 MAX_WAITING = 32  # tokens that end in no whole character
@@ -21,9 +23,10 @@ class TextStream:
         lead: Sequence[int],
         stops: Collection[str],
         special: Mapping[str, int],
+        tidier: Tidier | None = None,
     ) -> None:
         """`special` holds the special tokens that a stop string names or that a parser needs, by their text."""
-        self._decode, self._spell, self._silent = decode, spell, silent
+        self._decode, self._spell, self._silent, self._tidier = decode, spell, silent, tidier
         # Such a token goes into the pending text as two surrogates, which no decoded text holds.
         self._marks = {token: chr(0xD800 + (token >> 10)) + chr(0xDC00 + (token & 1023)) for token in special.values()}
         self._stops = [stop for stop in stops if not SURROGATES.search(stop)]
@@ -42,7 +45,7 @@ class TextStream:
         """Returns whether a stop string has appeared."""
         if token in self._marks:
             self._settle(self._new_text())
-            self._pending += self._marks[token]
+            self._append(self._marks[token])
         elif not self._silent(token):
             self._window.append(token)
             text = self._new_text()
@@ -58,7 +61,7 @@ class TextStream:
         """Gives up waiting for the rest of a character. Returns whether that completes a stop string."""
         if self._ended:
             return False
-        self._pending += self._new_text()
+        self._append(self._new_text(), is_last=True)
         self._ended = True
         return self._cut_at_stop(self._pending)
 
@@ -71,6 +74,9 @@ class TextStream:
             (ord(piece[0]) - 0xD800 << 10) + ord(piece[1]) - 0xDC00 if at % 2 else piece
             for at, piece in enumerate(MARK.split(text))
         ]
+
+    def _append(self, text: str, is_last: bool = False) -> None:
+        self._pending += self._tidier.add(text, is_last) if self._tidier else text
 
     def _new_text(self) -> str:
         text = self._decode(self._window)
@@ -86,11 +92,11 @@ class TextStream:
         if text:
             del self._window[: self._settled]
             self._settled, self._known = len(self._window), self._decode(self._window)
-            self._pending += text
+            self._append(text)
 
     def _shorten(self, text: str) -> None:
         """Only the last character can still change. The first tokens stay too, since they may spoil a run of bytes."""
-        self._pending += text[:-1]
+        self._append(text[:-1])
         self._window = self._window[self._settled :][:CHARACTER_TOKENS] + self._window[-CHARACTER_TOKENS:]
         self._settled, self._known = 0, self._decode(self._window)[:-1]
 

@@ -23,6 +23,7 @@ from foretree.runtime.request.source import NO_SOURCE, Source
 from foretree.runtime.text import infill
 from foretree.runtime.text.spelling import Speller
 from foretree.runtime.text.stream import TextStream
+from foretree.runtime.text.tidying import Tidier
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
@@ -108,11 +109,17 @@ class Tokenizer:
     def decode(self, tokens: list[int], skip_special_tokens: bool = False) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=skip_special_tokens))
 
-    def stream(self, lead: Sequence[int], stops: Collection[str], markup: bool = False) -> TextStream:
-        """A stream of the text that continues the tokens `lead`. With `markup`, it keeps a reply's tags."""
+    def stream(
+        self, lead: Sequence[int], stops: Collection[str], markup: bool = False, verbatim: bool = False
+    ) -> TextStream:
+        """A stream of the text that continues the tokens `lead`.
+
+        With `markup`, it keeps a reply's tags. With `verbatim`, it keeps every space, as a grammar has seen them.
+        """
         named = {text: self._special_ids[text] for stop in stops for text in self._special_text.findall(stop)}
         kept = named | self._markup if markup else named
-        return TextStream(self._tokenizer.decode, self.spelling, self._is_silent, lead, stops, kept)
+        tidier = Tidier() if self._settings.tidies_spaces and not verbatim else None
+        return TextStream(self._tokenizer.decode, self.spelling, self._is_silent, lead, stops, kept, tidier)
 
     def _is_silent(self, token: int) -> bool:
         return token in self._special or self._tokenizer.id_to_token(token) is None

@@ -67,6 +67,10 @@ def test_each_drafter_that_ships_with_a_model(shipping, monkeypatch, kind, quant
     assert build_plans(shipping(kind, quant), monkeypatch).keys() == {"target", *graphs}
 
 
+def test_an_encoder_and_its_cross_attention(t5_bundle, monkeypatch):
+    assert build_plans(t5_bundle, monkeypatch).keys() >= {"target", "target_encoder", "target_cross"}
+
+
 @pytest.fixture(scope="module")
 def real_plan(smollm_portable):
     with pytest.MonkeyPatch.context() as monkeypatch:

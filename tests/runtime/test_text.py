@@ -216,3 +216,17 @@ def test_a_real_template_with_tools_and_arguments():
         assert ours.encode(messages, Framing.parse({"tools": given, "chat_template_kwargs": arguments})).ids == expected
         rendered.add(tuple(expected))
     assert len(rendered) == 3
+
+
+def test_spaces_are_tidied_as_transformers_does_however_the_text_is_cut():
+    pieces = ["<unk>", "▁", "▁a", ".", ",", "'", "▁'", "s", "n", "t", "▁n", "v", "e", "r", "m", "▁?"]
+    core = tokenizers.Tokenizer(tokenizers.models.Unigram([(piece, -1.0) for piece in pieces], 0))
+    core.decoder = tokenizers.decoders.Metaspace()
+    theirs = transformers.PreTrainedTokenizerFast(tokenizer_object=core, clean_up_tokenization_spaces=True)
+    ours, chooser, changed = Tokenizer(core.to_str(), Text(tidies_spaces=True), len(pieces)), random.Random(0), 0
+    for _ in range(1000):
+        tokens = [2, *chooser.choices(range(1, len(pieces)), [8, *[1] * 14], k=12)]
+        assert "".join(streamed(ours.stream([], ()), tokens, chooser)) == theirs.decode(tokens)
+        assert "".join(streamed(ours.stream([], (), verbatim=True), tokens, chooser)) == core.decode(tokens)
+        changed += theirs.decode(tokens) != core.decode(tokens)
+    assert changed > 300

@@ -46,6 +46,8 @@ def run(args: argparse.Namespace) -> None:
     options = sampling_of(args)
     with load_model(args) as model:
         manifest = internals_of(model).manifest
+        if manifest.speech:
+            raise ForetreeError("this model takes sound and not prompts: time it with `foretree transcribe --stats`")
         if not args.raw:
             cases = [case._replace(prompt=internals_of(model).tokenizer.as_question(case.prompt)) for case in cases]
         temperature = manifest.text.defaults.get("temperature", 0) if args.temperature is None else args.temperature

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--lora", metavar="ADAPTER", help="a PEFT adapter to merge: a folder or a hub name")
     parser.add_argument("--revision", metavar="REV", help="the model's branch, tag or commit on the hub")
     parser.add_argument(
-        "--quant", choices=["int4", "int8", "none"], help="default: int4, or int8 if the weights are already quantized"
+        "--quant", choices=["int4", "int8", "none"], help="default: int4; int8 for T5, Whisper and quantized weights"
     )
     parser.add_argument(
         "--effort",

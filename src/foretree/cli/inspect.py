@@ -48,6 +48,8 @@ def run(args: argparse.Namespace) -> None:
 def _summary(bundle: Bundle, memory: dict[str, dict[str, Any]]) -> Iterator[tuple[str, str]]:
     manifest, draft = bundle.manifest, bundle.manifest.draft
     yield "model", _model(manifest.target)
+    if encoder := manifest.target.encoder:
+        yield "encoder", f"of {encoder.reads}, with {manifest.target.encoder_parameters / 1e6:,.0f}M of the parameters"
     if draft and draft.is_self:
         verdict = "" if draft.pays else ", which does not pay, so auto leaves it off"
         yield "draft", f"the target itself ({draft.kind}){verdict}"

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import ipaddress
+import math
 import os
 import re
 import socket
@@ -11,11 +12,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from foretree.cli.loading import add_model_arguments, load_model
-from foretree.runtime.checks import whole_number
+from foretree.runtime.checks import real_number, whole_number
 from foretree.runtime.errors import ForetreeError
 from foretree.runtime.model import internals_of
 
 GRACE_SECONDS = 5
+MAX_BODY, MAX_PICTURE_BODY = 4 << 20, 32 << 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +32,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--max-sequences", type=int, default=4, metavar="N", help="that share a pass (default: 4)")
     parser.add_argument("--max-queue", type=int, default=64, metavar="N", help="sequences that may wait (default: 64)")
-    parser.add_argument("--max-body", type=int, default=4 << 20, metavar="BYTES", help="of a request (default: 4 MiB)")
+    parser.add_argument(
+        "--max-body", type=int, metavar="BYTES", help="of a request (default: 4 MiB, or 32 with pictures)"
+    )
+    parser.add_argument("--max-upload", type=int, default=25 << 20, metavar="BYTES", help="of sound (default: 25 MiB)")
+    parser.add_argument("--max-seconds", type=float, default=4 * 3600, metavar="X", help="of sound (default: 4 hours)")
     parser.add_argument(
         "--inline-reasoning", action="store_true", help="leave a chat's thought in its content, tags included"
     )
@@ -56,7 +62,9 @@ def run(args: argparse.Namespace) -> None:
         api_key=key,
         capacity=args.max_sequences + whole_number("--max-queue", args.max_queue, 0, 4096),
         origins=list(map(_origin, args.allow_origin or [])),
-        max_body=whole_number("--max-body", args.max_body, 1),
+        max_body=MAX_BODY if args.max_body is None else whole_number("--max-body", args.max_body, 1),
+        max_upload=whole_number("--max-upload", args.max_upload, 1),
+        max_seconds=real_number("--max-seconds", args.max_seconds, 0, math.inf, open_below=True),
         any_model=args.any_model,
         inline_reasoning=args.inline_reasoning,
     )
@@ -65,6 +73,8 @@ def run(args: argparse.Namespace) -> None:
         load_model(args, args.max_sequences) as model,
     ):
         internals_of(model).warm_up()
+        if args.max_body is None and internals_of(model).manifest.pictures:
+            options = dataclasses.replace(options, max_body=MAX_PICTURE_BODY)
         host, port = listener.getsockname()[:2]
         options = dataclasses.replace(options, on_loopback=ipaddress.ip_address(host).is_loopback)
         config = uvicorn.Config(

@@ -4,6 +4,8 @@ import asyncio
 import functools
 import secrets
 import time
+from collections.abc import AsyncGenerator
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -16,6 +18,8 @@ from starlette.types import ASGIApp
 from foretree.runtime.errors import brief
 from foretree.runtime.model import Model, internals_of
 from foretree.server.admission import Admission
+from foretree.server.audio.request import parse_form, read_form
+from foretree.server.audio.response import AudioService, TranscriptResponse
 from foretree.server.bodies import Addressed, parse
 from foretree.server.choices import chat_choices, completion_choices
 from foretree.server.errors import ApiError, json_response, server_fault
@@ -45,12 +49,15 @@ class ServerOptions:
     on_loopback: bool = True
     any_model: bool = False  # whatever name a request gives
     inline_reasoning: bool = False
+    max_upload: int = 25 << 20  # bytes of a request with sound
+    max_seconds: float = 4 * 3600  # of that sound
 
 
 def create_app(model: Model, options: ServerOptions) -> ASGIApp:
     metrics, spell = Metrics(), functools.cache(internals_of(model).tokenizer.spelling)
     admission = Admission(options.capacity, metrics)
     tokens = TokenService(model, admission)
+    audio = AudioService(model, admission, options.max_seconds, asyncio.Semaphore(model.info.max_sequences))
     card = {"id": options.name, "object": "model", "created": int(time.time()), "owned_by": "foretree"}
 
     async def authorise(request: Request) -> None:
@@ -69,7 +76,7 @@ def create_app(model: Model, options: ServerOptions) -> ASGIApp:
 
     async def read(kind: type[T], request: Request) -> T:
         try:
-            data = await _limited_body(request, options.max_body)
+            data = b"".join([part async for part in _limited_body(request, options.max_body)])
             body = parse(kind, data) if len(data) <= SMALL_BODY else await asyncio.to_thread(parse, kind, data)
             require_model(body.model)
         except ApiError as error:
@@ -77,6 +84,18 @@ def create_app(model: Model, options: ServerOptions) -> ASGIApp:
                 metrics.requests.labels(error.status).inc()
             raise
         return body
+
+    async def listen(request: Request, task: str) -> Response:
+        async with AsyncExitStack() as on_failure:
+            try:
+                form = await read_form(request.headers, _limited_body(request, options.max_upload))
+                on_failure.push_async_callback(form.close)
+                require_model((body := parse_form(form)).model)
+            except ApiError as error:
+                metrics.requests.labels(error.status).inc()
+                raise
+            on_failure.pop_all()
+        return TranscriptResponse(audio, body, task)
 
     app, guarded = FastAPI(openapi_url=None), APIRouter(dependencies=[Depends(authorise)])
 
@@ -104,6 +123,14 @@ def create_app(model: Model, options: ServerOptions) -> ASGIApp:
     @guarded.api_route("/v1/responses/{rest:path}", methods=["GET", "POST", "DELETE"])
     async def stored() -> Response:
         raise ApiError(404, "this server stores no responses, and has nothing under /v1/responses/")
+
+    @guarded.post("/v1/audio/transcriptions")
+    async def transcribe(request: Request) -> Response:
+        return await listen(request, "transcribe")
+
+    @guarded.post("/v1/audio/translations")
+    async def translate(request: Request) -> Response:
+        return await listen(request, "translate")
 
     @guarded.post("/tokenize")
     async def tokenize(request: Request) -> Response:
@@ -146,13 +173,12 @@ async def _error_response(request: Request, error: Exception) -> Response:
     return refusal.response()
 
 
-async def _limited_body(request: Request, most: int) -> bytes:
-    body = bytearray()
+async def _limited_body(request: Request, most: int) -> AsyncGenerator[bytes, None]:
+    size = 0
     try:
         async for part in request.stream():
-            body += part
-            if len(body) > most:
+            if (size := size + len(part)) > most:
                 raise ApiError(413, f"the body is larger than the limit of {most} bytes")
+            yield part
     except ClientDisconnect as error:
         raise ApiError(499, "the client left") from error
-    return bytes(body)

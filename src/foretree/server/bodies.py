@@ -39,6 +39,10 @@ def parse(kind: type[T], data: bytes) -> T:
         raise ApiError(400, f"the body is not JSON: {error}") from error
     if not isinstance(document, dict):
         raise ApiError(400, "the body must be a JSON object")
+    return validate(kind, document)
+
+
+def validate(kind: type[T], document: Json) -> T:
     for name, reason in kind.refused.items():
         if document.get(name):
             raise unsupported(name, reason)

@@ -8,16 +8,15 @@ from contextlib import aclosing
 from dataclasses import dataclass
 
 from fastapi import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Scope, Send
 
 from foretree.runtime.request.results import Result, result_of
 from foretree.server.admission import Admission, on_own_thread
 from foretree.server.choices import Choice
-from foretree.server.errors import json_response, refusal_of
+from foretree.server.connected import ConnectedResponse
+from foretree.server.errors import ApiError, json_response
 from foretree.server.log import note
 from foretree.server.replies import Reply, Usage
-
-STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
 
 @dataclass(frozen=True)
@@ -29,56 +28,33 @@ class Job:
     prompts: int = 1
 
 
-class GenerationResponse(Response):
+class GenerationResponse(ConnectedResponse):
     def __init__(self, job: Job, admission: Admission, context: int) -> None:
-        super().__init__()
-        self._job, self._admission, self._context = job, admission, context
-        self._streaming = False
+        super().__init__(admission, context)
+        self._job = job
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            response = await self._while_connected(scope, receive, send)
-            status = 499 if response is None else 200
-        except (Exception, asyncio.CancelledError) as error:
-            refusal = refusal_of(error, self._context)
-            status, response = refusal.status, refusal.response()
-            note(scope, code=refusal.code)
-            if self._streaming:
-                await _send_events(send, self._job.reply.failure(refusal), last=True)
-        note(scope, status=status)
-        self._admission.metrics.requests.labels(status).inc()
-        if response and not self._streaming:
-            await response(scope, receive, send)
-
-    async def _while_connected(self, scope: Scope, receive: Receive, send: Send) -> Response | None:
-        async def departure() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-
+    async def _answer(self, scope: Scope, send: Send) -> Response:
         self._admission.take(count := self._job.prompts * self._job.choices_per_prompt)
         cancel = threading.Event()
         starting = on_own_thread(functools.partial(self._job.start, cancel))
-        answer, left = asyncio.create_task(self._answer(starting, scope, send)), asyncio.create_task(departure())
         try:
-            await asyncio.wait([answer, left], return_when=asyncio.FIRST_COMPLETED)
-            return answer.result() if answer.done() else None
+            if isinstance(choices := await asyncio.shield(starting), Exception):
+                raise choices
+            return await self._reply(choices, scope, send)
         finally:
             cancel.set()
-            answer.cancel()
-            left.cancel()
             if starting.done():
                 self._admission.give_back(count)
             else:  # it counts against the queue for as long as it takes a thread
                 starting.add_done_callback(lambda _: self._admission.give_back(count))
 
-    async def _answer(self, starting: asyncio.Future[list[Choice] | Exception], scope: Scope, send: Send) -> Response:
-        if isinstance(choices := await asyncio.shield(starting), Exception):
-            raise choices
+    def _failure(self, refusal: ApiError) -> str:
+        return self._job.reply.failure(refusal)
+
+    async def _reply(self, choices: list[Choice], scope: Scope, send: Send) -> Response:
         job, reply = self._job, self._job.reply
         if job.stream:
-            await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
-            self._streaming = True
-            await _send_events(send, reply.opening(choices))
+            await self._send_events(send, reply.opening(choices))
 
         async def read(index: int, choice: Choice) -> Result:
             chunks = []
@@ -87,7 +63,7 @@ class GenerationResponse(Response):
                     self._admission.metrics.count(chunk)
                     chunks.append(chunk)
                     if job.stream and (events := reply.progress(index, chunk)):
-                        await _send_events(send, events)
+                        await self._send_events(send, events)
             return result_of(chunks)
 
         results = await _all([read(index, choice) for index, choice in enumerate(choices)])
@@ -95,7 +71,7 @@ class GenerationResponse(Response):
         note(scope, prompt_tokens=usage.prompt, cached_tokens=usage.cached, completion_tokens=usage.completion)
         if not job.stream:
             return json_response(reply.whole(choices, results, usage))
-        await _send_events(send, reply.closing(usage), last=True)
+        await self._send_events(send, reply.closing(usage), last=True)
         return self
 
 
@@ -107,7 +83,3 @@ async def _all(work: list[Awaitable[Result]]) -> list[Result]:
     finally:
         for task in tasks:
             task.cancel()
-
-
-async def _send_events(send: Send, events: str, last: bool = False) -> None:
-    await send({"type": "http.response.body", "body": events.encode(), "more_body": not last})
