@@ -67,6 +67,9 @@ def tiny_bundles(work: Path) -> Iterator[Path]:
         yield export(llama, work / f"llama-{quant}-fp16", quant=quant, backend="cuda", progress=False)
     t5 = encoders.save_t5(encoders.tiny_t5(), work / "t5")
     yield export(t5, work / "t5-int8-fp16", backend="cuda", context=64, progress=False)
+    for family in "whisper", "smolvlm":
+        checkpoint = encoders.save_sensing(family, work / family)
+        yield export(checkpoint, work / f"{family}-int8-fp16", quant="int8", backend="cuda", progress=False)
     target = support.save(heads.deep_model(), work / "deep")
     for kind in "eagle3", "eagle", "medusa", "mlp", "dspark-speculators":
         head = heads.save_head(kind, work / kind)

@@ -10,6 +10,8 @@ import transformers
 NEEDED = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": [transformers.AutoTokenizer, transformers.AutoModelForCausalLM],
     "HuggingFaceTB/SmolLM3-3B": [transformers.AutoTokenizer, transformers.AutoConfig, transformers.GenerationConfig],
+    "google-t5/t5-small": [transformers.AutoTokenizer, transformers.AutoModelForSeq2SeqLM],
+    "openai/whisper-tiny": [transformers.AutoProcessor, transformers.AutoModelForSpeechSeq2Seq],
 }
 
 for name, parts in NEEDED.items():

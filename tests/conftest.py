@@ -32,6 +32,7 @@ def pytest_ignore_collect(collection_path, config):
     needs = {"server": ["fastapi", "openai", "jsonschema"], "test_grammar.py": ["llguidance", "jsonschema"]}
     needs["chat"] = needs["clients"] = [*needs["test_grammar.py"], "openai"]
     needs["speech"], needs["pictures"] = [*needs["server"], "av"], [*needs["server"], "PIL"]
+    needs["test_senses.py"] = ["av", "PIL"]
     needs["test_grammar_limits.py"] = needs["test_grammar.py"]
     lacking = not all(map(importlib.util.find_spec, needs.get(collection_path.name, [])))
     return True if lacking and "gpu" in config.option.markexpr else None
@@ -215,6 +216,18 @@ def t5_bundle(tmp_path_factory, t5, t5_checkpoint):
     draft = encoders.save_t5(encoders.blurred_t5(t5, **encoders.FLAN), folder / "draft")
     settings = {"quant": "none", "backend": "cpu,onnx", "precision": "fp32", "context": 256, "progress": False}
     return export(t5_checkpoint, folder / "bundle", draft=draft, **settings)
+
+
+@pytest.fixture(scope="session")
+def sensing(tmp_path_factory):
+    """Whisper or SmolVLM at int8, for our kernels and stock operators."""
+
+    @functools.cache
+    def exported(family):
+        checkpoint = encoders.save_sensing(family, (folder := tmp_path_factory.mktemp(family)) / "checkpoint")
+        return export(checkpoint, folder / "bundle", quant="int8", backend="cpu,onnx", progress=False)
+
+    return exported
 
 
 @pytest.fixture(scope="session")

@@ -1,9 +1,9 @@
-"""Tiny random checkpoints of T5."""
+"""Tiny random checkpoints of models with an encoder."""
 
 import torch
 import transformers
 
-from support import VOCABULARY, tiny_tokenizer
+from support import VOCABULARY, save, tiny_tokenizer
 
 FLAN = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
 
@@ -40,3 +40,14 @@ def blurred_t5(model, **changes):
     for ours, theirs in zip(draft.parameters(), model.parameters(), strict=True):
         ours.mul_(0.05).add_(theirs)
     return draft
+
+
+def save_sensing(family, folder):
+    """Each needs an extra that a machine for the GPU's tests may lack."""
+    if family == "whisper":
+        import whispers
+
+        return whispers.save_whisper(whispers.tiny_whisper(), folder)
+    import vlms
+
+    return save(vlms.tiny_models()[0], folder, vlms.processor())

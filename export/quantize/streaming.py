@@ -12,7 +12,6 @@ from torch.overrides import TorchFunctionMode
 from foretree.export.checkpoint.parameters import Parameters
 from foretree.export.quantize.encoded import Attended
 from foretree.models.base import Dimensions, Projection, Rows
-from foretree.models.caches import Cross
 from foretree.models.operators import project
 
 CHUNK = 2048  # matrix rows that are widened to fp32 at a time
@@ -37,8 +36,8 @@ def empty_caches(sizes: Dimensions, texts: list[list[int]], attended: Attended |
     shapes = {cache: [axes.get(str(axis)) or int(axis) for axis in cache.shape] for cache in sizes.caches.values()}
     if sizes.by_layer and not all(sizes.by_layer):  # but a layer that shares a cache reads it later
         return [torch.zeros(shapes[cache]) for cache in sizes.caches.values()]
-    zeros = {cache: torch.zeros(shape) for cache, shape in shapes.items() if not isinstance(cache, Cross)}
     written = attended.caches if attended else {}
+    zeros = {cache: torch.zeros(shapes[cache]) for name, cache in sizes.caches.items() if name not in written}
     return [written[name] if name in written else zeros[cache] for name, cache in sizes.caches.items()]
 
 

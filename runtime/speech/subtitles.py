@@ -7,13 +7,14 @@ from collections.abc import Iterable, Iterator
 Cue = tuple[float, float, str]  # its start and its end in seconds, and its text
 
 CONTROLS = re.compile(r"[\s\x00-\x1f\x7f-\x9f]+")  # a blank line would end the cue
-SUBRIP_MARKUP = re.compile(r"(?<=--)(?=>)|(?<=<)(?=\s*[/a-zA-Z])|(?<=\{)(?=\\|\w:)|(?<=\\)(?=[nNh])")
+SUBRIP_MARKUP = re.compile(r"(?<=--)(?=>)|(?<=<)(?=\s*[/a-zA-Z])|(?<=\\)(?=[nNh])")
+WIDE_BRACES = str.maketrans("{}", "｛｝")  # players hide whatever is between plain ones
 
 
 def as_srt(cues: Iterable[Cue]) -> str:
     """SubRip has no escapes, so an invisible character breaks up what would pass for a timing or a tag."""
     return "".join(
-        f"{number}\n{timing}\n{SUBRIP_MARKUP.sub(chr(0x2060), text)}\n\n"
+        f"{number}\n{timing}\n{SUBRIP_MARKUP.sub(chr(0x2060), text).translate(WIDE_BRACES)}\n\n"
         for number, (timing, text) in enumerate(_lines(cues, ","), 1)
     )
 

@@ -71,6 +71,11 @@ def test_an_encoder_and_its_cross_attention(t5_bundle, monkeypatch):
     assert build_plans(t5_bundle, monkeypatch).keys() >= {"target", "target_encoder", "target_cross"}
 
 
+@pytest.mark.parametrize("family", ["whisper", "smolvlm"])
+def test_an_encoder_of_sound_or_pictures(sensing, monkeypatch, family):
+    assert build_plans(sensing(family), monkeypatch).keys() >= {"target", "target_encoder"}
+
+
 @pytest.fixture(scope="module")
 def real_plan(smollm_portable):
     with pytest.MonkeyPatch.context() as monkeypatch:

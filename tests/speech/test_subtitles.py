@@ -8,7 +8,7 @@ import pytest
 
 from foretree.runtime.speech.subtitles import as_srt, as_vtt
 
-JOINER = "\u2060"
+AS_SEEN = str.maketrans("｛｝", "{}", "\u2060")
 PIECES = [
     "-->",
     "<i>",
@@ -30,7 +30,7 @@ PIECES = [
 def read_back(document, kind):
     with av.open(io.BytesIO(document.encode()), format=kind) as container:
         return [
-            (packet.pts, packet.pts + packet.duration, subtitle.dialogue.decode().replace(JOINER, ""))
+            (packet.pts, packet.pts + packet.duration, subtitle.dialogue.decode().translate(AS_SEEN))
             for packet in container.demux()
             if packet.size
             for subtitle in packet.decode()

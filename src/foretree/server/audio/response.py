@@ -61,8 +61,9 @@ class TranscriptResponse(ConnectedResponse):
             with suppress(RuntimeError):  # the server has shut down
                 loop.call_soon_threadsafe(segments.put_nowait, segment)
 
-        options = self._request.options() | {"task": self._task, "max_seconds": self._service.max_seconds}
-        options |= {"cancel": cancel, "on_segment": tell if self._request.stream else None}
+        options = self._request.options()
+        options.update(task=self._task, max_seconds=self._service.max_seconds)
+        options.update(cancel=cancel, on_segment=tell if self._request.stream else None)
         running = on_own_thread(functools.partial(self._service.model.transcribe, self._request.file.file, **options))
         running.add_done_callback(lambda _: segments.put_nowait(None))
         try:
