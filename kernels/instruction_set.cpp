@@ -17,11 +17,16 @@ namespace foretree::FORETREE_SET {
 
 static void base_linear(const Linear& op, const Pool& pool) { FORETREE_BASE::kernels().linear(op, pool); }
 
+static void own_attention(const FullAttention& op, const Pool& pool) {
+  if (multiplies(op.rows, hadamard_group(padded_head(op.head_size)))) return int_attention(op, pool);
+  FORETREE_BASE::kernels().int_attention(op, pool);
+}
+
 const Kernels& kernels() {
   static const Kernels table = [] {
     Kernels own = FORETREE_BASE::kernels();
     own.name = FORETREE_TEXT(FORETREE_SET), own.linear = linear<base_linear>;
-    own.experts = experts<linear<base_linear>>, own.int_attention = int_attention;
+    own.experts = experts<linear<base_linear>>, own.int_attention = own_attention;
     return own;
   }();
   return table;

@@ -14,6 +14,7 @@ namespace foretree {
   namespace set {             \
   const Kernels& kernels();   \
   }
+FORETREE_DECLARE(amx)
 FORETREE_DECLARE(avx512)
 FORETREE_DECLARE(avx512bw)
 FORETREE_DECLARE(avxvnni)
@@ -27,9 +28,10 @@ static std::vector<const Kernels*> detect() {
   std::vector<const Kernels*> found;
   [[maybe_unused]] CpuFeatures cpu = cpu_features();
 #ifdef FORETREE_EMULATE_VNNI
-  cpu.avx512_vnni = cpu.avx512, cpu.avx_vnni = cpu.avx2;
+  cpu.amx = cpu.avx512_vnni = cpu.avx512, cpu.avx_vnni = cpu.avx2;
 #endif
 #if defined(__x86_64__)
+  if (cpu.amx) found.push_back(&amx::kernels());
   if (cpu.avx512_vnni) found.push_back(&avx512::kernels());
   if (cpu.avx512) found.push_back(&avx512bw::kernels());
   if (cpu.avx_vnni) found.push_back(&avxvnni::kernels());

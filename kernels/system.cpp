@@ -10,6 +10,9 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#ifdef __linux__
+#include <sys/syscall.h>
+#endif
 #elif defined(__APPLE__)
 #include <sys/sysctl.h>
 #elif defined(__linux__)
@@ -30,6 +33,10 @@ CpuFeatures cpu_features() {
   found.avx2 = true;
   found.avx512 = has(saved, 0xe0) && has(b, bit_AVX512F | bit_AVX512BW | bit_AVX512VL | bit_AVX512DQ);
   found.avx512_vnni = found.avx512 && has(c, bit_AVX512VNNI);
+#ifdef __linux__
+  // A process must ask for the tiles: ARCH_REQ_XCOMP_PERM, with XFEATURE_XTILEDATA.
+  found.amx = found.avx512_vnni && has(saved, 3u << 17) && has(d, 3u << 24) && !syscall(SYS_arch_prctl, 0x1023, 18);
+#endif
   found.avx_vnni = a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && has(a, 1u << 4);
   return found;
 }

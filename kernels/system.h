@@ -11,7 +11,7 @@ namespace foretree {
 
 // What both the CPU and the system support.
 struct CpuFeatures {
-  bool avx2, avx_vnni, avx512, avx512_vnni;
+  bool avx2, avx_vnni, avx512, avx512_vnni, amx;
   bool dot_product, i8mm;
 };
 CpuFeatures cpu_features();

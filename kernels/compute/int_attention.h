@@ -4,12 +4,12 @@
 // back, so a weight that rounds to 0 still counts, as if for the mean value.
 #pragma once
 #include "compute/cache.h"
-#include "compute/int_product.h"
+#include "compute/product.h"
 
 namespace foretree::FORETREE_SET {
 
-constexpr int kKeyGroup = kMaxGroup;  // keys whose weights share a scale
-constexpr int kTileRows = int_rows(8);
+constexpr int kKeyGroup = kMaxGroup;                // keys whose weights share a scale
+constexpr int kTileRows = lesser(int_rows(8), 32);  // more scores would not fit the nearest cache
 
 // Hands out aligned parts of some memory. Over none, it measures them.
 struct Arena {
@@ -34,12 +34,14 @@ FORETREE_INLINE Lanes weight_level(Lanes argument) {
       series, shifted);
 }
 
+constexpr int padded_head(int size) { return divide_up(size, kPanel) * kPanel; }
+
 class IntHead {
  public:
   IntHead(const FullAttention& op, int head, Arena& memory)
       : op_(op),
         head_(head),
-        size_(divide_up(op.head_size, kPanel) * kPanel),
+        size_(padded_head(op.head_size)),
         group_(hadamard_group(size_)),
         key_groups_(divide_up(op.rows, kKeyGroup)),
         slots_(key_groups_ * kKeyGroup),
@@ -96,30 +98,30 @@ class IntHead {
     }
   }
 
-  template <int Rows>
-  void attend(int first_row) const {
+  void attend(int first_row, int rows) const {
+    const ProductUnit unit(rows);
     Arena memory;
     Workspace(*this, memory);
     memory.next = reinterpret_cast<uintptr_t>(scratch(Scratch::kTask, memory.next));
     const Workspace own(*this, memory);
-    quantize_queries(own.queries, first_row, Rows);
+    quantize_queries(own.queries, first_row, rows);
     const Matrix keys = {8, slots_ / kPanel, size_, group_, keys_, key_scales_, nullptr};
     for (int group = 0; group < key_groups_; ++group) {
-      PanelRow scores[kKeyGroup / kPanel][Rows] = {};
+      Scores scores;
       for (int i = 0; i < kKeyGroup / kPanel; ++i) {
-        int_product<8, Rows>(scores[i], own.queries, keys, group * (kKeyGroup / kPanel) + i, stay());
+        multiply<8>(scores[i], rows, own.queries, keys, group * (kKeyGroup / kPanel) + i, stay());
       }
-      if (group + 1 == key_groups_) hide_padding<Rows>(scores);
-      for (int row = 0; row < Rows; ++row) weigh<Rows>(own, scores, group, row);
+      if (group + 1 == key_groups_) hide_padding(scores, rows);
+      for (int row = 0; row < rows; ++row) weigh(own, scores, group, row, rows);
     }
-    float totals[Rows];
-    for (int row = 0; row < Rows; ++row) totals[row] = scale_groups(own, row, Rows);
-    for (int group = 0; group < key_groups_; ++group) arrange_group<8>(own.weights, Rows, group, kKeyGroup);
+    float totals[kTileRows];
+    for (int row = 0; row < rows; ++row) totals[row] = scale_groups(own, row, rows);
+    for (int group = 0; group < key_groups_; ++group) arrange_group<8>(own.weights, rows, group, kKeyGroup);
     const Matrix values = {8, size_ / kPanel, slots_, kKeyGroup, values_, value_scales_, nullptr};
     for (int panel = 0; panel < values.panels; ++panel) {
-      PanelRow sums[Rows] = {};
-      int_product<8, Rows>(sums, own.weights, values, panel, stay());
-      for (int i = 0; i < 2 * Rows; ++i) {
+      PanelRow sums[kTileRows];
+      multiply<8>(sums, rows, own.weights, values, panel, stay());
+      for (int i = 0; i < 2 * rows; ++i) {
         const int row = i / 2, d = panel * kPanel + i % 2 * kLanes;
         float* to = op_.output + (size_t(first_row + row) * op_.heads + head_) * op_.head_size;
         const Lanes result = fma(sums[row][i % 2], splat(1 / totals[row]), load(mean_value_ + d));
@@ -130,6 +132,7 @@ class IntHead {
 
  private:
   enum Part { kQuery, kKey, kValue };
+  using Scores = PanelRow[kKeyGroup / kPanel][kTileRows];  // of one group of keys
 
   // Of one tile of queries.
   struct Workspace {
@@ -184,34 +187,32 @@ class IntHead {
     for (int group = 0; group < size_ / group_; ++group) arrange_group<8>(to, rows, group, group_);
   }
 
-  template <int Rows>
-  void hide_padding(PanelRow (*scores)[Rows]) const {
+  void hide_padding(Scores& scores, int rows) const {
     for (int slot = op_.rows - (slots_ - kKeyGroup); slot < kKeyGroup; ++slot) {
-      for (int row = 0; row < Rows; ++row)
+      for (int row = 0; row < rows; ++row)
         reinterpret_cast<float*>(scores[slot / kPanel][row])[slot % kPanel] = -kInfinity;
     }
   }
 
   // The best key of each group gets the level 127.
-  template <int Rows>
-  FORETREE_INLINE void weigh(const Workspace& own, const PanelRow (*scores)[Rows], int group, int row) const {
+  FORETREE_INLINE void weigh(const Workspace& own, const Scores& scores, int group, int row, int rows) const {
     constexpr int kCount = kKeyGroup / kLanes;
     Lanes largest = splat(-0x1p100f), sum = splat(0), rounded_sum = splat(0);
     FORETREE_UNROLL
     for (int i = 0; i < kCount; ++i) largest = max(scores[i / 2][row][i % 2], largest);
     const float peak = own.peaks[row * key_groups_ + group] = max_of(largest);
-    int8_t* bytes = own.weights.values + group * kKeyGroup * Rows;
+    int8_t* bytes = own.weights.values + group * kKeyGroup * rows;
     FORETREE_UNROLL
     for (int i = 0; i < kCount; ++i) {
       const Lanes weights = weight_level(scores[i / 2][row][i % 2] - splat(peak));
       sum = sum + weights, rounded_sum = rounded_sum + (weights + splat(kRounder) - splat(kRounder));
       FORETREE_UNROLL
       for (int p = 0; p < kParts; ++p) {
-        narrow_bytes(bytes + place_of(i * kLanes + p * kWidth, row, Rows), rounded(weights.part[p]));
+        narrow_bytes(bytes + place_of(i * kLanes + p * kWidth, row, rows), rounded(weights.part[p]));
       }
     }
     own.sums[row * key_groups_ + group] = sum;
-    own.weights.groups[group * Rows + row] = {0, -weight_offset(8) * int32_t(sum_of(rounded_sum)), 0, 0, false};
+    own.weights.groups[group * rows + row] = {0, -weight_offset(8) * int32_t(sum_of(rounded_sum)), 0, 0, false};
   }
 
   // Gives each group of a row's weights its scale, and returns the sum of them all.
@@ -251,8 +252,7 @@ inline void int_attention(const FullAttention& op, const Pool& pool) {
   const Pieces tiles(op.rows, kTileRows);
   for_each(pool, true, op.heads * tiles.pieces, [&](int task) {
     const int tile = task % tiles.pieces;
-    with_constant<kTileRows>(tiles.size(tile),
-                             [&](auto rows) { head_at(task / tiles.pieces).attend<rows.value>(tiles.start(tile)); });
+    head_at(task / tiles.pieces).attend(tiles.start(tile), tiles.size(tile));
   });
 }
 

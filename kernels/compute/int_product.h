@@ -184,4 +184,18 @@ __attribute__((noinline)) void int_product(PanelRow* __restrict results, const Q
   }
 }
 
+template <int Bits>
+FORETREE_INLINE void multiply(PanelRow* results, int rows, const QuantizedRows& tile, const Matrix& matrix, int panel,
+                              Prefetch ahead) {
+  with_constant<int_rows(Bits)>(rows, [&](auto count) {
+    clear_rows<count.value>(results);
+    int_product<Bits, count.value>(results, tile, matrix, panel, ahead);
+  });
+}
+
+constexpr bool multiplies(int /*rows*/, int /*group*/) { return true; }
+struct ProductUnit {
+  explicit ProductUnit(int /*rows*/) {}
+};
+
 }  // namespace foretree::FORETREE_SET

@@ -1,14 +1,15 @@
 // Linear: norm, input quantization, matrix product, bias, activation and residual, in one operator.
 #pragma once
 #include "compute/float_product.h"
-#include "compute/int_product.h"
 #include "compute/norm.h"
+#include "compute/product.h"
 
 namespace foretree::FORETREE_SET {
 
 constexpr size_t kTaskBytes = 20 << 10;  // of weights, at least
 constexpr size_t kPrefetchBytes = 4096;
-constexpr int kBlockRows = 96, kLeastBlockRows = 48;  // that one thread takes through all panels, if there are many
+// Rows that one thread takes through all panels, if there are many.
+constexpr int kBlockRows = greater(96, int_rows(8)), kLeastBlockRows = kBlockRows / 2;
 
 inline size_t source_row(const Linear& op, int row) { return op.picks ? op.picks[row] : row; }
 
@@ -29,8 +30,18 @@ class InputRow {
   const float *gain_, *shift_;
 };
 
+// Panels run down too many rows for the CPU to foresee where they write.
+FORETREE_INLINE void fetch_next_outputs(const Linear& op, int panel, size_t row) {
+  const int columns = is_gated(op.activation) ? kLanes : kPanel;
+  for (int column = (panel + 1) * columns; column < lesser((panel + 2) * columns, op.outputs); column += kLanes) {
+    __builtin_prefetch(op.output + row * op.outputs + column, 0, 2);
+    if (op.residual) __builtin_prefetch(op.residual + source_row(op, row) * op.outputs + column, 0, 2);
+  }
+}
+
 inline void write_outputs(const Linear& op, int panel, int first_row, int rows, const PanelRow* results) {
   for (int r = 0; r < rows; ++r) {
+    if (op.rows >= kLeastBlockRows) fetch_next_outputs(op, panel, first_row + r);
     Lanes low = results[r][0], high = results[r][1];
     if (op.bias) low = low + load(op.bias + panel * kPanel), high = high + load(op.bias + panel * kPanel + kLanes);
     const auto write = [&](int column, Lanes value) {
@@ -62,13 +73,14 @@ inline void skip_panel(const Linear& op, int panel) {
   }
 }
 
-// Calls product(rows, tile, first row, panel, results, prefetch) for every panel and every tile of rows.
+// Calls product(results, rows, tile, first row, panel, prefetch) for every panel and every tile of rows.
 template <int MostRows, class Product>
 void for_each_tile(const Linear& op, const Pool& pool, Product product) {
   const Matrix& matrix = op.matrix;
   const size_t panel_bytes = size_t(matrix.inputs) * kPanel * matrix.bits / 8;
   const Pieces tiles(op.rows, MostRows), tasks(matrix.panels, int(greater<size_t>(1, kTaskBytes / panel_bytes)));
   for_each(pool, true, tasks.pieces, [&](int task) {
+    const ProductUnit unit(op.rows);
     for (int panel = tasks.start(task); panel < tasks.start(task + 1); ++panel) {
       if (op.wanted && !op.wanted[panel]) {
         skip_panel(op, panel);
@@ -76,14 +88,13 @@ void for_each_tile(const Linear& op, const Pool& pool, Product product) {
       }
       const uintptr_t weights = reinterpret_cast<uintptr_t>(matrix.values) + panel * panel_bytes;
       for (int tile = 0; tile < tiles.pieces; ++tile) {
-        with_constant<MostRows>(tiles.size(tile), [&](auto rows) {
-          // A panel that is read several times stays in cache, so each reading fetches a share of the next one.
-          const size_t distance = tiles.pieces == 1 ? kPrefetchBytes : panel_bytes + panel_bytes * tile / tiles.pieces;
-          const Prefetch ahead = {weights + distance, uintptr_t(divide_up(64, tiles.pieces))};
-          PanelRow results[rows.value] = {};
-          product(rows, tile, tiles.start(tile), panel, results, ahead);
-          write_outputs(op, panel, tiles.start(tile), rows, results);
-        });
+        const int first = tiles.start(tile), rows = tiles.size(tile);
+        // A panel that is read several times stays in cache, so each reading fetches a share of the next one.
+        const size_t distance = tiles.pieces == 1 ? kPrefetchBytes : panel_bytes + panel_bytes * tile / tiles.pieces;
+        const Prefetch ahead = {weights + distance, uintptr_t(divide_up(64, tiles.pieces))};
+        PanelRow results[MostRows];
+        product(results, rows, tile, first, panel, ahead);
+        write_outputs(op, panel, first, rows, results);
       }
     }
   });
@@ -128,8 +139,8 @@ void int_linear(const Linear& op, const Pool& pool) {
     quantize_tile<Bits>(op, tile_at(tile, first), first, tiles.size(tile), parts.start(part), parts.start(part + 1));
   });
   for_each_tile<int_rows(Bits)>(op, pool,
-                                [&](auto rows, int tile, int first, int panel, PanelRow* results, Prefetch ahead) {
-                                  int_product<Bits, rows.value>(results, tile_at(tile, first), matrix, panel, ahead);
+                                [&](PanelRow* results, int rows, int tile, int first, int panel, Prefetch ahead) {
+                                  multiply<Bits>(results, rows, tile_at(tile, first), matrix, panel, ahead);
                                 });
 }
 
@@ -141,15 +152,18 @@ inline void float_linear(const Linear& op, const Pool& pool) {
     const InputRow input(op, row);
     for (int i = 0; i < inputs; i += kLanes) store(values + row * stride + i, input.at(i));
   });
-  for_each_tile<kFloatRows>(op, pool, [&](auto rows, int, int first, int panel, PanelRow* results, Prefetch ahead) {
+  for_each_tile<kFloatRows>(op, pool, [&](PanelRow* results, int rows, int, int first, int panel, Prefetch ahead) {
     const float* weights = static_cast<const float*>(op.matrix.values) + size_t(panel) * inputs * kPanel;
-    float_product<rows.value>(results, values + first * stride, stride, weights, inputs, ahead);
+    with_constant<kFloatRows>(rows, [&](auto count) {
+      clear_rows<count.value>(results);
+      float_product<count.value>(results, values + first * stride, stride, weights, inputs, ahead);
+    });
   });
 }
 
 // An encoder's rows do not fit a core's cache. Those of a block do, and no other thread needs them.
 inline void for_each_block(const Linear& op, const Pool& pool, void (*linear)(const Linear&, const Pool&)) {
-  constexpr int kUnit = 12;  // rows: whole tiles on most instruction sets
+  constexpr int kUnit = int_rows(8) % 16 ? 12 : 16;  // rows: whole tiles
   const int units = divide_up(op.rows, kUnit);
   const int blocks = divide_up(op.rows, kBlockRows * pool.threads) * pool.threads;
   for_each(pool, true, blocks, [&](int block) {
@@ -162,15 +176,16 @@ inline void for_each_block(const Linear& op, const Pool& pool, void (*linear)(co
   });
 }
 
-template <void (*FloatLinear)(const Linear&, const Pool&)>
+template <void (*OtherLinear)(const Linear&, const Pool&)>
 void linear(const Linear& op, const Pool& pool) {
   if (op.rows == 0) return;
+  if (!multiplies(op.rows, op.matrix.group)) return OtherLinear(op, pool);
   if (op.rows > 2 * kBlockRows && op.rows >= kLeastBlockRows * pool.threads && !op.picks) {
-    return for_each_block(op, pool, linear<FloatLinear>);
+    return for_each_block(op, pool, linear<OtherLinear>);
   }
   if (op.matrix.bits == 4) return int_linear<4>(op, pool);
   if (op.matrix.bits == 8) return int_linear<8>(op, pool);
-  FloatLinear(op, pool);
+  OtherLinear(op, pool);
 }
 
 }  // namespace foretree::FORETREE_SET

@@ -153,9 +153,11 @@ void rotate_group(const QuantizedRows& tile, int index, int group) {
 // Once all rows of a group are written.
 template <int Bits>
 void arrange_group(const QuantizedRows& tile, int rows, int index, int group) {
-  with_constant<int_rows(Bits)>(rows, [&](auto count) {
-    if constexpr (rotates(Bits, count.value)) rotate_group<count.value>(tile, index, group);
-  });
+  if constexpr (rotates(Bits, int_rows(Bits))) {
+    with_constant<int_rows(Bits)>(rows, [&](auto count) {
+      if constexpr (rotates(Bits, count.value)) rotate_group<count.value>(tile, index, group);
+    });
+  }
 }
 
 // Puts the results of RotatedInputs back in their rows: lane c moves on by c rows, a bit of c at a time.

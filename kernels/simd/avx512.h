@@ -6,6 +6,7 @@
 
 namespace foretree::FORETREE_SET {
 
+constexpr int kRowRun = 32;
 constexpr int int_rows(int /*bits*/) { return 12; }
 constexpr int int_registers(int /*bits*/, int /*rows*/) { return 2; }
 

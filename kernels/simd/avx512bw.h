@@ -4,6 +4,7 @@
 
 namespace foretree::FORETREE_SET {
 
+constexpr int kRowRun = 32;
 constexpr int int_rows(int bits) { return bits == 4 ? 12 : 10; }
 constexpr bool rotates(int /*bits*/, int /*rows*/) { return false; }
 constexpr int int_registers(int /*bits*/, int /*rows*/) { return 2; }

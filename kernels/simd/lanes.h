@@ -11,6 +11,7 @@
 //   weight_offset                 what a dot product adds to each weight
 //   kFloatRows, int_rows, int_registers   the register tiles of the two matrix products
 //   kRowRun, rotates              the layout of a tile's inputs (compute/quantized_rows.h)
+// AMX has a product of its own, and needs no dot products, sums or int_registers.
 #pragma once
 #include <cstdint>
 #include <cstring>
@@ -87,6 +88,11 @@ FORETREE_INLINE Lanes map(Function function, Operands... operands) {
 
 FORETREE_INLINE Lanes splat(float value) {
   return map([=] { return broadcast<Floats>(value); });
+}
+template <int Rows>
+FORETREE_INLINE void clear_rows(PanelRow* rows) {
+  FORETREE_UNROLL
+  for (int r = 0; r < Rows; ++r) rows[r][0] = rows[r][1] = splat(0);
 }
 FORETREE_INLINE Lanes operator+(Lanes a, Lanes b) {
   return map([](Floats x, Floats y) { return x + y; }, a, b);

@@ -18,6 +18,7 @@ from foretree.runtime.errors import ForetreeError
 
 USEFUL_CYCLES = 1.5e9  # of a core in a second
 PEAK_PRODUCTS = {  # in a cycle, by instruction set: at int4, at int8 and of floats
+    "amx": (256, 256, 32),  # what the scaling of each group leaves
     "avx512": (128, 128, 32),
     "avx512bw": (64, 32, 32),
     "avxvnni": (64, 64, 16),

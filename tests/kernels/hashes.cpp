@@ -116,6 +116,24 @@ void extreme_linear(const Kernels& kernels, const Pool& pool, Random& random, Ha
   }
 }
 
+// Rows that end inside a tile of AMX, and that take several tiles or blocks.
+void tall_linear(const Kernels& kernels, const Pool& pool, Random& random, Hash& hash) {
+  constexpr int kOutputs = 37;
+  for (const int rows : {13, 16, 33, 197, 389}) {
+    for (const auto& [bits, group] : {std::pair{4, 64}, {4, 128}, {8, 64}, {8, 128}}) {
+      const int inputs = group * (rows < 100 ? 3 : 1);
+      const RandomMatrix weights(random, bits, 2, inputs, group);
+      const auto input = random.floats(rows * inputs, 4), residual = random.floats(rows * kOutputs, 1);
+      vector<float> output(residual.size());
+      Linear op = {};
+      op.matrix = weights.matrix, op.input = input.data(), op.residual = residual.data(), op.output = output.data();
+      op.rows = rows, op.inputs = inputs, op.outputs = kOutputs;
+      kernels.linear(op, pool);
+      hash.add(output);
+    }
+  }
+}
+
 void add_norm(const Kernels& kernels, const Pool&, Random& random, Hash& hash) {
   for (const Norm norm : {Norm::kNone, Norm::kRms, Norm::kLayer}) {
     const auto input = random.floats(2 * 37, 4), gain = random.floats(37, 1), residual = random.floats(3 * 37, 1);
@@ -207,7 +225,7 @@ void long_attention(const Kernels& kernels, const Pool& pool, Random& random, Ha
 }
 
 void int_attention(const Kernels& kernels, const Pool& pool, Random& random, Hash& hash) {
-  const int shapes[][3] = {{1, 2, 5}, {29, 2, 72}, {131, 1, 64}, {7, 1, 128}};
+  const int shapes[][3] = {{1, 2, 5}, {29, 2, 72}, {131, 1, 64}, {7, 1, 128}, {14, 1, 128}};
   for (const auto& [rows, heads, size] : shapes) {
     const auto qkv = random.floats(rows * 3 * heads * size, 3);
     vector<float> output(rows * heads * size);
@@ -419,7 +437,8 @@ int main(int count, char** arguments) {
                {"convolve", convolve},
                {"recur", recur},
                {"int_attention", int_attention},
-               {"encoder_layer", encoder_layer}};
+               {"encoder_layer", encoder_layer},
+               {"tall_linear", tall_linear}};
   int failures = 0;
   for (int index = 0; const Kernels* kernels = supported_kernels(index); ++index) std::printf("# %s\n", kernels->name);
   for (const auto& [name, run] : cases) {
