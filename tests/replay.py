@@ -59,6 +59,7 @@ class Text:
     """Stands in for a Sequence. Every token of it is 0."""
 
     options, grammar, failure, finish_reason = Options(), None, None, "length"
+    sampler = SimpleNamespace(forbids_tokens=False)
 
     def __init__(self, trace):
         self.prompt_length, self.positions = trace["prompt_length"], trace["positions"]

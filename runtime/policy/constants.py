@@ -46,6 +46,7 @@ ALLOWANCE, MOST_BALANCE = 1.5, 6.0  # passes that drafting may lose at first, an
 PROBATION_BALANCE = 1.4  # below it, a tree has one level
 PROBATION_ROW_COST = 0.1  # passes, that its rows may then cost; one is always allowed
 TOLERANCE = 0.005  # of a pass, that each round adds to the allowance
+REFILL = 0.015  # of a pass, that each round puts by to make good the losses of earlier requests
 TABLES_EARN = 0.15  # tokens a round, at best: they stand by while a draft earns more
 EARNING_RATE, HOPED_EARNING = 0.03, 0.25
 IDLE_SHARE = 0.02  # of a pass, that may go on rounds in which no guess is worth a row

@@ -20,6 +20,8 @@ class DrafterGate:
         self._pool, self._latency = pool, latency
         self._backoff = 0  # rounds in which nobody is asked
         self._balance = constants.ALLOWANCE  # passes that drafting may still lose
+        self._forgiven = 0.0  # passes that are to be added to that, out of the reserve
+        self._reserve = constants.ALLOWANCE
         self._output_length = float(constants.FIRST_OUTPUT_LENGTH)  # that a request is expected to reach
         self._block_length = BlockLength()  # a bundle has at most one block drafter
 
@@ -57,8 +59,12 @@ class DrafterGate:
         return [drafter for drafter in drafters if is_fixed or stats[drafter.name].reward_bound >= 0]
 
     def start_request(self) -> None:
-        """Another text may go better or worse, so the balance goes half the way back to the allowance."""
-        self._balance = (self._balance + constants.ALLOWANCE) / 2
+        """Another text may go better or worse, so the balance goes half the way back to the allowance.
+
+        A rise comes out of a reserve that rounds fill, or each of many short answers could lose most of a pass.
+        """
+        change = (constants.ALLOWANCE - self._balance) / 2
+        self._balance, self._forgiven = self._balance + min(change, 0), max(change, 0)
 
     @property
     def on_probation(self) -> bool:
@@ -71,7 +77,10 @@ class DrafterGate:
 
     def skips_round(self, sequences: list[Sequence]) -> bool:
         """While drafting is in debt, or backs off. Counts both down."""
-        self.note_surplus(constants.TOLERANCE)
+        paid = min(self._forgiven, self._reserve)
+        self._forgiven -= paid
+        self._reserve = min(constants.ALLOWANCE, self._reserve - paid + constants.REFILL)
+        self.note_surplus(constants.TOLERANCE + paid)
         if (self._backoff or self._balance < 0) and all(sequence.options.tree is None for sequence in sequences):
             self._backoff = max(0, self._backoff - 1)
             return True

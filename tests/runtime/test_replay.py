@@ -3,7 +3,7 @@
 import pytest
 
 from foretree.runtime.policy import constants
-from replay import CURVES, Device, best_fixed_speedup, speedup
+from replay import CURVES, Device, Replay, best_fixed_speedup, speedup, traces
 from support import quick
 
 # By name: the trace, and what a draft's step and a call on the host cost, in passes.
@@ -34,6 +34,15 @@ def test_trees_beat_every_chain_where_rows_are_cheap(curve):
 @pytest.mark.parametrize("curve", quick(CURVES))
 def test_tables_that_cost_a_third_of_a_pass_lose_little(curve):
     assert speedup("tables", Device(curve, 0, 0.03), fresh=True) >= 0.98
+
+
+@pytest.mark.parametrize("curve", quick(CURVES, "knee at 4"))
+def test_many_short_answers_lose_little(curve):
+    process, answers = (
+        Replay(Device(curve)),
+        [own | {"positions": own["positions"][:10]} for own in traces("wrong")] * 8,
+    )
+    assert 9 * len(answers) / sum(map(process.decode, answers)) >= 0.97
 
 
 @pytest.mark.slow
