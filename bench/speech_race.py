@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
-import jiwer
 from turns import Runner, require_same_text, take_turns
 
 import foretree
@@ -53,6 +52,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--threads", type=int, default=2)
     args = parser.parse_args()
+    import jiwer
 
     runners = faster_whisper(args.ctranslate2, args.threads) if args.ctranslate2 else {}
     with ExitStack() as stack:

@@ -236,7 +236,9 @@ class _Lowering:
             return ops.Mul(self._activated(ops, gates, "silu" if activation == "swiglu" else "gelu"), up)
         if activation.endswith("gelu"):
             return ops.Gelu(x, approximate="tanh" if activation == "gelu" else "none")
-        return ops.Relu(x) if activation == "relu" else ops.Mul(x, ops.Sigmoid(x))
+        if activation == "relu":  # before a Relu, ONNX Runtime would dequantize the matrix in every pass
+            return ops.Max(x, self._number(0))
+        return ops.Mul(x, ops.Sigmoid(x))
 
     def _capped(self, ops: Builder, x: str, cap: float) -> str:
         return ops.Mul(ops.Tanh(ops.Mul(x, self._number(1 / cap))), self._number(cap))
