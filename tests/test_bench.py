@@ -21,7 +21,7 @@ from foretree.runtime.sampling.rules.verification import RULES
 from foretree.runtime.system import cpu_name
 
 ROOT = Path(__file__).parents[1]
-IMPORTED = "peers", "block_authors"  # by race.py and authors.py
+IMPORTED = "peers", "turns", "block_authors"  # by the races and authors.py
 SCRIPTS = sorted(path for path in ROOT.glob("bench/*.py") if path.stem not in IMPORTED)
 
 LINES = ["one, é", "two\u2028halves"]
