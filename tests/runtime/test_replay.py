@@ -38,10 +38,8 @@ def test_tables_that_cost_a_third_of_a_pass_lose_little(curve):
 
 @pytest.mark.parametrize("curve", quick(CURVES, "knee at 4"))
 def test_many_short_answers_lose_little(curve):
-    process, answers = (
-        Replay(Device(curve)),
-        [own | {"positions": own["positions"][:10]} for own in traces("wrong")] * 8,
-    )
+    process = Replay(Device(curve))
+    answers = [own | {"positions": own["positions"][:10]} for own in traces("wrong")] * 8
     assert 9 * len(answers) / sum(map(process.decode, answers)) >= 0.97
 
 
