@@ -45,7 +45,7 @@ endif()
 include_directories(kernels)
 
 find_package(Threads REQUIRED)
-add_library(compute STATIC kernels/kernels.cpp kernels/system.cpp kernels/workers.cpp)
+add_library(compute STATIC kernels/kernels.cpp kernels/suffix_index.cpp kernels/system.cpp kernels/workers.cpp)
 target_link_libraries(compute PUBLIC Threads::Threads)
 
 # A set with a BASE has only its own integer products.

@@ -1,10 +1,11 @@
 """The kernels' library: where it is, what it can run here, and the kernels that are called outside a graph."""
 
+import array
 import ctypes
 import functools
 import itertools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from ctypes import c_bool, c_char_p, c_double, c_float, c_int, c_uint64, c_void_p
 from pathlib import Path
@@ -25,6 +26,12 @@ SIGNATURES: dict[str, list[Any]] = {  # the result, then the arguments
     "penalize": [c_bool, c_void_p, c_int, c_void_p, c_void_p, c_int, c_float, c_float, c_float],
     "log_sum_exp": [c_float, c_void_p, c_int],
     "likeliest": [None, c_void_p, c_int, c_int, c_void_p],
+    "suffix_new": [c_void_p],
+    "suffix_delete": [None, c_void_p],
+    "suffix_extend": [c_bool, c_void_p, c_void_p, c_int],
+    "suffix_ending": [c_uint64, c_void_p],
+    "suffix_advance": [c_uint64, c_void_p, c_int, c_int, c_int],
+    "suffix_continuations": [c_int, c_void_p, c_int, c_int, c_int, c_void_p, c_void_p],
 }
 
 
@@ -45,9 +52,9 @@ def _library() -> ctypes.CDLL:
     return library
 
 
-def _address(array: NDArray[Any], dtype: type, size: int) -> int:
-    assert array.dtype == dtype and array.flags.c_contiguous and array.size == size
-    return array.ctypes.data
+def _address(values: NDArray[Any], dtype: type, size: int) -> int:
+    assert values.dtype == dtype and values.flags.c_contiguous and values.size == size
+    return values.ctypes.data
 
 
 def instruction_sets() -> tuple[str, ...]:
@@ -78,7 +85,7 @@ def penalize(
     frequency: float,
     presence: float,
 ) -> None:
-    lists = (_address(array, np.int32, tokens.size) for array in (tokens, counts))
+    lists = (_address(each, np.int32, tokens.size) for each in (tokens, counts))
     row = _address(logits, np.float32, logits.size), logits.size
     if not _library().foretree_penalize(*row, *lists, tokens.size, repetition, frequency, presence):
         raise IndexError("a penalized token is not in the vocabulary")
@@ -94,6 +101,35 @@ def likeliest(logits: Logits, count: int) -> list[int]:
         _address(logits, np.float32, logits.size), logits.size, tokens.size, tokens.ctypes.data
     )
     return tokens.tolist()
+
+
+class SuffixIndex:
+    """A match is its length times 2^32, plus its state. runtime/drafters/lookup/automaton.py defines the methods."""
+
+    def __init__(self) -> None:
+        self._library = _library()
+        self._handle = self._library.foretree_suffix_new()
+        if not self._handle:
+            raise MemoryError("cannot make a suffix index")
+        weakref.finalize(self, self._library.foretree_suffix_delete, self._handle).atexit = False
+
+    def extend(self, tokens: Iterable[int]) -> int:
+        """Returns their count."""
+        given = array.array("i", tokens)
+        if not self._library.foretree_suffix_extend(self._handle, *given.buffer_info()):
+            raise MemoryError("cannot extend a suffix index")
+        return len(given)
+
+    def ending(self) -> int:
+        return self._library.foretree_suffix_ending(self._handle)  # type: ignore[no-any-return]
+
+    def advance(self, state: int, length: int, token: int) -> int:
+        return self._library.foretree_suffix_advance(self._handle, state, length, token)  # type: ignore[no-any-return]
+
+    def continuations(self, state: int, length: int, most: int) -> list[tuple[int, float]]:
+        tokens, shares = (c_int * most)(), (c_double * most)()
+        count = self._library.foretree_suffix_continuations(self._handle, state, length, most, tokens, shares)
+        return list(zip(tokens[:count], shares[:count], strict=True))
 
 
 class Workers:

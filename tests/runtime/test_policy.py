@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from foretree.runtime.bundle.manifest import ModelSpec
-from foretree.runtime.drafters.lookup.automaton import SuffixAutomaton
+from foretree.runtime.drafters.lookup.automaton import KernelAutomaton
 from foretree.runtime.model import internals_of
 from foretree.runtime.policy.acceptance import AcceptanceModel, DrafterPrior
 from foretree.runtime.policy.latency import LatencyModel
@@ -233,8 +233,8 @@ def test_the_tables_step_in_for_a_draft_that_does_not_pay(model, monkeypatch, dr
 
 def test_a_prompt_is_indexed_before_its_first_token_and_a_next_turn_goes_on_from_there(model, monkeypatch):
     fix_latency(monkeypatch, lambda rows: 1 + 0.02 * rows)
-    indexed, extend = [], SuffixAutomaton.extend
-    monkeypatch.setattr(SuffixAutomaton, "extend", lambda self, new: (indexed.extend(new), extend(self, new)))
+    indexed, extend = [], KernelAutomaton.extend
+    monkeypatch.setattr(KernelAutomaton, "extend", lambda self, new: (indexed.extend(new), extend(self, new)))
     stream = model.stream(prompt := random_tokens(200), drafter="suffix", max_tokens=20, ignore_eos=True)
     first = next(stream).tokens
     assert indexed == prompt

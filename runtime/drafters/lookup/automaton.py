@@ -1,8 +1,11 @@
 """An online suffix automaton over tokens, with approximate counts."""
 
 import heapq
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import NamedTuple
+
+from foretree import kernels
 
 COUNTED_LINKS = 12  # exact counts would take quadratic time on repetitive text
 
@@ -14,10 +17,56 @@ class Match(NamedTuple):
     length: int
 
 
-class SuffixAutomaton:
+class SuffixAutomaton(ABC):
+    length = 0
+    is_whole = True  # unless an interrupt struck while it was extended
+
+    @abstractmethod
+    def extend(self, tokens: Iterable[int]) -> None: ...
+
+    @abstractmethod
+    def ending(self) -> Match:
+        """The match of the automaton's own text."""
+
+    @abstractmethod
+    def advance(self, match: Match, token: int) -> Match: ...
+
+    @abstractmethod
+    def continuations(self, match: Match, most: int) -> list[tuple[int, float]]:
+        """The tokens that followed a match, with their shares: the commonest first, and then the latest."""
+
+
+def new_automaton() -> SuffixAutomaton:
+    return KernelAutomaton() if kernels.library_path() else PlainAutomaton()
+
+
+class KernelAutomaton(SuffixAutomaton):
+    """The kernels' own, which the native runtime drafts from too."""
+
     def __init__(self) -> None:
-        self.length = 0
-        self.is_whole = True  # unless an interrupt struck while it was extended
+        self._index = kernels.SuffixIndex()
+
+    def extend(self, tokens: Iterable[int]) -> None:
+        self.is_whole = False
+        self.length += self._index.extend(tokens)
+        self.is_whole = True
+
+    def ending(self) -> Match:
+        length, state = divmod(self._index.ending(), 1 << 32)
+        return Match(state, length)
+
+    def advance(self, match: Match, token: int) -> Match:
+        length, state = divmod(self._index.advance(*match, token), 1 << 32)
+        return Match(state, length)
+
+    def continuations(self, match: Match, most: int) -> list[tuple[int, float]]:
+        return self._index.continuations(*match, most)
+
+
+class PlainAutomaton(SuffixAutomaton):
+    """For an installation with no kernels."""
+
+    def __init__(self) -> None:
         self._last = 0
         # By state: where each token leads, the state of its next shorter suffix, its longest string's
         # length, how often it occurs, and where it last ended.
@@ -53,7 +102,6 @@ class SuffixAutomaton:
         self.is_whole = True
 
     def ending(self) -> Match:
-        """The match of the automaton's own text."""
         return self._continued(self._last, self.length)
 
     def advance(self, match: Match, token: int) -> Match:
@@ -66,7 +114,6 @@ class SuffixAutomaton:
         return self._continued(self._edges[state][token], length + 1)
 
     def continuations(self, match: Match, most: int) -> list[tuple[int, float]]:
-        """The tokens that followed a match, with their shares: the commonest first, and then the latest."""
         if match.length == 0:
             return []
         edges = self._edges[match.state]

@@ -1,6 +1,6 @@
 """Drafts from the text that the caller expects, such as a file of which the model is to change a little."""
 
-from foretree.runtime.drafters.lookup.automaton import Match, SuffixAutomaton
+from foretree.runtime.drafters.lookup.automaton import Match, SuffixAutomaton, new_automaton
 from foretree.runtime.drafters.lookup.suffix import BOUNDARY, AutomatonDrafter
 from foretree.runtime.tree import Node
 
@@ -13,7 +13,7 @@ class PredictionDrafter(AutomatonDrafter):
 
     def __init__(self, tokens: list[int]) -> None:
         super().__init__()
-        self._automaton = SuffixAutomaton()
+        self._automaton = new_automaton()
         self._automaton.extend([BOUNDARY, *tokens])
         self._followed = 0, self._automaton.advance(Match(0, 0), BOUNDARY)  # tokens of the output, and their match
 

@@ -2,7 +2,7 @@
 
 import weakref
 
-from foretree.runtime.drafters.lookup.automaton import Match, SuffixAutomaton
+from foretree.runtime.drafters.lookup.automaton import Match, SuffixAutomaton, new_automaton
 from foretree.runtime.drafters.lookup.suffix import FIRST_TOKEN_SECONDS, MOST_INLINE_TOKENS, AutomatonDrafter
 from foretree.runtime.request.sequence import Sequence
 from foretree.runtime.tree import Node
@@ -24,7 +24,7 @@ class SourceDrafter(AutomatonDrafter):
         return unread * FIRST_TOKEN_SECONDS if unread > MOST_INLINE_TOKENS else 0.0
 
     def catch_up(self, sequence: Sequence) -> None:
-        automaton = SuffixAutomaton()
+        automaton = new_automaton()
         automaton.extend(sequence.source.tokens)
         self._followed[sequence] = automaton, sequence.prompt_length, Match(0, 0)
 

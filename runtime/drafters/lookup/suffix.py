@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from foretree.runtime.bundle.archives import Arrays, checked
 from foretree.runtime.drafters.base import Drafter, Guesses, LearningDrafter
-from foretree.runtime.drafters.lookup.automaton import Match, SuffixAutomaton
+from foretree.runtime.drafters.lookup.automaton import Match, SuffixAutomaton, new_automaton
 from foretree.runtime.request.sequence import Sequence
 from foretree.runtime.tree import Node
 
@@ -98,7 +98,7 @@ class SuffixDrafter(AutomatonDrafter):
             automaton, self._last = self._last[1], None
             self._automata[sequence] = automaton
         if automaton is None or not automaton.is_whole:
-            automaton = self._automata[sequence] = SuffixAutomaton()
+            automaton = self._automata[sequence] = new_automaton()
         return automaton
 
     def _start(self, root: Node) -> tuple[SuffixAutomaton, Match]:
@@ -126,7 +126,7 @@ class HistoryDrafter(AutomatonDrafter, LearningDrafter):
             self._remember([*sequence.tokens[max(0, sequence.prompt_length - LEAD) :], BOUNDARY])
 
     def reset(self) -> None:
-        self._automaton = SuffixAutomaton()
+        self._automaton = new_automaton()
         self._tokens: list[int] = []
 
     def state(self) -> dict[str, NDArray[Any]]:
@@ -144,7 +144,7 @@ class HistoryDrafter(AutomatonDrafter, LearningDrafter):
 
     def _index(self) -> None:
         if not self._automaton.is_whole:
-            self._automaton = SuffixAutomaton()
+            self._automaton = new_automaton()
         self._automaton.extend(self._tokens[self._automaton.length :])
 
     def _start(self, root: Node) -> tuple[SuffixAutomaton, Match]:
