@@ -27,6 +27,7 @@ from foretree.export.options import ExportOptions
 from foretree.export.progress import bar
 from foretree.export.quantize.calibrate import built_in_text, calibrate
 from foretree.export.quantize.sequential import round_model
+from foretree.export.text_tables.archive import write_text_tables
 from foretree.export.tuning.own_text import TEXT_TOKENS, can_write, write_own_texts
 from foretree.graphs.choosing import top_graph, verify_graph
 from foretree.graphs.decoding import cache_graphs, draft_graph, target_graph
@@ -104,6 +105,8 @@ def write_bundle(
     writer = _GraphWriter(folder, target, settings, options, progress)
     for role, (source, signatures) in roles.items():
         writer.write(role, source, signatures)
+    if "cpu" in writer.graphs and not target.reads:
+        write_text_tables(folder, target.tokenizer.to_str(), settings.text)
     return _finish(folder, target, draft, settings, options, writer.graphs, writer.features)
 
 
@@ -116,7 +119,7 @@ def _finish(
     graphs: Graphs,
     features: set[str],
 ) -> Manifest:
-    (folder / TOKENIZER).write_text(target.tokenizer.to_str(), "utf-8")
+    (folder / TOKENIZER).write_bytes(target.tokenizer.to_str().encode())
     requires = [NAMED_TEMPLATES] * bool(settings.text.named_templates) + [INT8_CACHE] * (options.kv_cache == "int8")
     requires += [draft.spec.kind] if draft and draft.spec.kind in DRAFT_FEATURES else []
     requires += sorted(features) + [LOSSY] * bool(target.lossy)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from foretree.runtime.bundle.files import replacing
 from foretree.runtime.errors import ForetreeError
 
-FORMATS = {"drafter state": 1, "prefix cache": 1, "vocabulary bridge": 1, "skip sets": 1}
+FORMATS = {"drafter state": 1, "prefix cache": 1, "vocabulary bridge": 1, "skip sets": 1, "text tables": 1}
 HEADER = "header.json"
 
 Arrays = Mapping[str, NDArray[Any]]

@@ -25,6 +25,7 @@ OPERATOR_FEATURES = {RECURRENT_STATE, EXPERTS, SHARED_CACHE, GATES, EXTENDED_ATT
 FEATURES = {NAMED_TEMPLATES, INT8_CACHE, LOSSY, *DRAFT_FEATURES, *OPERATOR_FEATURES}
 MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer.json"
+TEXT_TABLES = "text.npz"  # for the native runtime
 CHECKSUM = "checksum"
 MAX_CONTEXT = 1 << 20
 LOWERINGS = {"cpu": "cpu", "cuda": "portable", "tensorrt": "portable", "onnx": "portable"}  # by back end

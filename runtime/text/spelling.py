@@ -7,7 +7,7 @@ import tokenizers
 # Byte-level tokenizers write printable bytes as themselves, and the others as code points from 256 up.
 _PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != 32]
 _HIDDEN = [byte for byte in range(256) if byte not in _PRINTABLE]
-_ALPHABET = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + at): byte for at, byte in enumerate(_HIDDEN)}
+ALPHABET = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + at): byte for at, byte in enumerate(_HIDDEN)}
 BYTE_FALLBACK = re.compile(r"<0x[0-9A-F]{2}>")
 
 
@@ -20,8 +20,8 @@ class Speller:
         text: str = self._tokenizer.id_to_token(token) or ""
         if token in self._added:
             return text.encode()
-        if self._byte_level and set(text) <= _ALPHABET.keys():
-            return bytes(map(_ALPHABET.__getitem__, text))
+        if self._byte_level and set(text) <= ALPHABET.keys():
+            return bytes(map(ALPHABET.__getitem__, text))
         if BYTE_FALLBACK.fullmatch(text):
             return bytes.fromhex(text[3:5])
         return text.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()

@@ -96,15 +96,26 @@ def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-@functools.lru_cache(maxsize=8)
-def _compile(source: str) -> Callable[..., str]:
+def _sandbox() -> ImmutableSandboxedEnvironment:
     sandbox = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
     )
     sandbox.filters["tojson"] = _to_json
     sandbox.globals |= {"raise_exception": _refuse, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
     sandbox.globals |= {"dict": _Dict(), "namespace": _Namespace}
-    return sandbox.from_string(source).render
+    return sandbox
+
+
+@functools.lru_cache(maxsize=8)
+def _compile(source: str) -> Callable[..., str]:
+    return _sandbox().from_string(source).render
+
+
+def parse_template(source: str) -> nodes.Template:
+    try:
+        return _sandbox().parse(source)
+    except (jinja2.TemplateError, RecursionError) as error:
+        raise ForetreeError(f"a chat template that cannot be read ({error})") from error
 
 
 def render_chat(source: str, variables: Mapping[str, object]) -> str:

@@ -8,14 +8,14 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from foretree.cli import bench, cache, chat, export, generate, inspect, serve, train, transcribe
+from foretree.cli import bench, cache, chat, export, generate, inspect, serve, train, transcribe, upgrade
 from foretree.cli.signals import interrupt_on_signals
 from foretree.runtime.errors import ForetreeError
 from foretree.version import __version__
 
 COMMANDS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (export, generate, chat, transcribe, bench, inspect, serve, train, cache)
+    for module in (export, generate, chat, transcribe, bench, inspect, serve, train, cache, upgrade)
 }
 
 

@@ -8,8 +8,18 @@ from typing import Any
 
 from foretree.cli.loading import add_bundle_arguments, find_bundle
 from foretree.cli.tables import print_table
+from foretree.runtime.bundle.archives import read_archive
 from foretree.runtime.bundle.bundle import Bundle
-from foretree.runtime.bundle.manifest import LOWERINGS, MANIFEST, TOKENIZER, Lowering, Manifest, ModelSpec, Tensor
+from foretree.runtime.bundle.manifest import (
+    LOWERINGS,
+    MANIFEST,
+    TEXT_TABLES,
+    TOKENIZER,
+    Lowering,
+    Manifest,
+    ModelSpec,
+    Tensor,
+)
 from foretree.runtime.cache.kv_cache import bytes_per_sequence
 from foretree.runtime.chat.template import describe_template
 from foretree.runtime.checks import whole_number
@@ -69,6 +79,7 @@ def _summary(bundle: Bundle, memory: dict[str, dict[str, Any]]) -> Iterator[tupl
         yield from (("tools", abilities.tools), ("reasoning", abilities.reasoning))
     else:
         yield "tools", "none: the model has no chat template, so it only continues text"
+    yield "native", native_support(bundle)
     threads = default_threads()
     yield "this CPU", f"{cpu_name()}, {threads} thread{'s' * (threads > 1)}"
     yield "kernels", _kernels(manifest)
@@ -76,6 +87,19 @@ def _summary(bundle: Bundle, memory: dict[str, dict[str, Any]]) -> Iterator[tupl
         yield "hub commits", ", ".join(f"{role} {commit}" for role, commit in manifest.revisions.items())
     origin = f"format {manifest.format}, from {manifest.written_by}, for {', '.join(manifest.backends)}"
     yield "bundle", f"{bundle.folder} ({origin}, {'with' if manifest.drafter_state else 'no'} warm tables)"
+
+
+def native_support(bundle: Bundle) -> str:
+    manifest = bundle.manifest
+    if manifest.target.encoder or "cpu" not in manifest.lowerings:
+        return "cannot run it: " + ("it has an encoder" if manifest.target.encoder else "it was not exported for cpu")
+    if TEXT_TABLES not in manifest.files:
+        return "runs it after `foretree upgrade`"
+    with read_archive(bundle.folder / TEXT_TABLES, "text tables", manifest.files[TOKENIZER].sha256) as arrays:
+        description = json.loads(arrays["description"].tobytes())
+        if lack := description.get("tokenizer_lacks"):
+            return f"cannot run it: it lacks {lack}"
+        return f"runs it, but not its chats: it lacks {lack}" if (lack := description.get("chat_lacks")) else "runs it"
 
 
 def _model(spec: ModelSpec) -> str:
