@@ -13,6 +13,7 @@
 #include <fstream>
 #include <future>
 #include <set>
+#include <thread>
 
 #include "support.h"
 

@@ -137,7 +137,7 @@ class _Frames:
         return self._ours(roles, given, date) == self._render(roles, given, date.strftime)
 
     def _ours(self, roles: Roles, given: dict[int, str], date: datetime) -> str:
-        """As native/chat.cpp renders it."""
+        """As native/text/chat.h renders it."""
         contents = [*(given.get(at, f"zq{at}zq") for at in self._arranged(roles)), ""]
         turns = zip(map(self.turns.__getitem__, self._pairs(roles)), contents, strict=True)
         return "".join(_dated(turn.text, date) + "".join(words_of(content, turn.steps)) for turn, content in turns)

@@ -52,7 +52,7 @@ class Step(NamedTuple):
 
 
 def words_of(text: str, steps: Iterable[Step]) -> list[str]:
-    """As native/steps.cpp cuts them."""
+    """As native/text/steps.h cuts them."""
     words = [text]
     for step in steps:
         changed = ([word] if at and step.first_only else step.apply(word) for at, word in enumerate(words))

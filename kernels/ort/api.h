@@ -1,4 +1,4 @@
-// The few parts of ONNX Runtime's C interface that the operators use, since its wheels ship no header.
+// The few parts of ONNX Runtime's C interface that the operators and native/ use, since its wheels ship no header.
 // tests/kernels/api_check.cpp compares them with the real header.
 #pragma once
 #include <cstddef>
@@ -14,12 +14,19 @@ struct SessionOptions;
 struct KernelInfo;
 struct Context;
 struct Value;
+struct Environment;
+struct Session;
+struct RunOptions;
+struct MemoryInfo;
 struct Api;  // a table of function pointers, to which each version only appends
 
 enum Type : int { kAny = 0, kFloat = 1, kUint8 = 2, kInt8 = 3, kInt32 = 6, kInt64 = 7, kBool = 9, kHalf = 10 };
 enum Presence : int { kRequired = 0, kOptional = 1 };
 enum ErrorCode : int { kInvalidArgument = 2 };
 enum Memory : int { kDefaultMemory = 0 };
+enum Severity : int { kFatal = 4 };
+enum Allocator : int { kDevice = 0 };
+enum Optimization : int { kNoOptimization = 0 };
 
 struct ApiBase {
   const Api* (*GetApi)(uint32_t version);
@@ -70,5 +77,22 @@ constexpr Entry<91, Status*(Context*, size_t, const int64_t*, size_t, Value**)> 
 constexpr Entry<93, void(Status*)> ReleaseStatus;
 constexpr Entry<274, Status*(const Context*, void (*)(void*, size_t), size_t, size_t, void*)> KernelContext_ParallelFor;
 constexpr Entry<414, Status*(const Value*, Type*, const int64_t**, size_t*)> GetTensorElementTypeAndShapeDataReference;
+
+// For native/, which opens and runs sessions itself.
+constexpr Entry<3, Status*(Severity, const char*, Environment**)> CreateEnv;
+constexpr Entry<6, Status*(const Environment*)> DisableTelemetryEvents;
+constexpr Entry<7, Status*(const Environment*, const char*, const SessionOptions*, Session**)> CreateSession;
+constexpr Entry<9, Status*(Session*, const RunOptions*, const char* const*, const Value* const*, size_t, const char* const*, size_t, Value**)> Run;
+constexpr Entry<10, Status*(SessionOptions**)> CreateSessionOptions;
+constexpr Entry<23, Status*(SessionOptions*, Optimization)> SetSessionGraphOptimizationLevel;
+constexpr Entry<24, Status*(SessionOptions*, int)> SetIntraOpNumThreads;
+constexpr Entry<49, Status*(const MemoryInfo*, void*, size_t, const int64_t*, size_t, Type, Value**)> CreateTensorWithDataAsOrtValue;
+constexpr Entry<69, Status*(Allocator, Memory, MemoryInfo**)> CreateCpuMemoryInfo;
+constexpr Entry<92, void(Environment*)> ReleaseEnv;
+constexpr Entry<94, void(MemoryInfo*)> ReleaseMemoryInfo;
+constexpr Entry<95, void(Session*)> ReleaseSession;
+constexpr Entry<96, void(Value*)> ReleaseValue;
+constexpr Entry<100, void(SessionOptions*)> ReleaseSessionOptions;
+constexpr Entry<150, Status*(SessionOptions*, const char*, const Value*)> AddInitializer;
 
 }  // namespace foretree::ort

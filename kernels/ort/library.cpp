@@ -1,4 +1,6 @@
 // The shared library's entry points: registers the operators with an ONNX Runtime session.
+#include "ort/library.h"
+
 #include <iterator>
 
 #include "ort/attention.h"
@@ -6,7 +8,6 @@
 #include "ort/operators.h"
 #include "ort/recurrent.h"
 #include "ort/routing.h"
-#include "system.h"
 
 namespace foretree::ort {
 namespace {
@@ -93,7 +94,6 @@ FORETREE_EXPORT Status* RegisterCustomOps(SessionOptions* options, const ApiBase
   });
 }
 
-// Null if the threads cannot start. They stop once the handle is released and their last session has closed.
 FORETREE_EXPORT void* foretree_start_workers(int threads) {
   try {
     return new std::shared_ptr<Workers>(std::make_shared<Workers>(threads));
@@ -104,7 +104,6 @@ FORETREE_EXPORT void* foretree_start_workers(int threads) {
 
 FORETREE_EXPORT void foretree_release_workers(void* handle) { delete static_cast<std::shared_ptr<Workers>*>(handle); }
 
-// Sessions that this thread opens from now on share these workers, and so must take turns; null ends that.
 FORETREE_EXPORT void foretree_share_workers(void* handle) {
   workers_for_new_sessions = handle ? *static_cast<std::shared_ptr<Workers>*>(handle) : nullptr;
 }

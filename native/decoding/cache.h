@@ -19,14 +19,14 @@ class Cache {
     int parent, depth;  // the parent is a slot, or -1 for the last committed token
   };
 
-  // `state_size` is that of the hidden states that it keeps for a head.
-  Cache(Engine& engine, const std::string& role, int context, size_t state_size)
+  // With `keeps_states`, it also holds any hidden states that the role's graph gives for a head.
+  Cache(Engine& engine, const std::string& role, int context, bool keeps_states)
       : context(context),
         blocks((context + kMaxRows + kBlock - 1) / kBlock),
-        state_size(state_size),
+        state_size(keeps_states ? state_size_of(engine.bundle.graphs().at(role)) : 0),
+        end_tokens(tokens_of(engine.bundle.manifest.at("text").value("end_tokens", Json::array()))),
         commit_(engine, role + "_commit", 1, blocks, {}),
-        states_(sizeof(float) * state_size * (context + kMaxRows)),
-        end_tokens_(tokens_of(engine.bundle.manifest.at("text").at("end_tokens"))) {
+        states_(sizeof(float) * state_size * (context + kMaxRows)) {
     for (const auto& [name, buffer] : commit_.buffers) {
       if (name.rfind("cache.", 0) == 0) buffers[name] = keys_[name] = buffer;
     }
@@ -54,7 +54,7 @@ class Cache {
     // A later prompt is likely to part from this one after its first message or its last two, or at its end.
     marks_.clear();
     for (auto token = text.begin(); token != last; ++token) {
-      if (holds(end_tokens_, *token)) marks_.push_back(token - text.begin() + 1);
+      if (holds(end_tokens, *token)) marks_.push_back(token - text.begin() + 1);
     }
     if (marks_.size() > 3) marks_.erase(marks_.begin() + 1, marks_.end() - 2);
     if (marks_.empty() || last - text.begin() - marks_.back() >= kNear) marks_.push_back(last - text.begin());
@@ -152,6 +152,7 @@ class Cache {
 
   const int context, blocks;
   const size_t state_size;
+  const Tokens end_tokens;
   Buffers buffers;  // all that a pass shares with it
   Tokens tokens;
   std::vector<Pending> pending;
@@ -161,6 +162,10 @@ class Cache {
   static constexpr int kNear = 32;     // tokens that are read again, rather than spared by a snapshot of their own
   static constexpr size_t kMostSnapshots = 5;
 
+  static size_t state_size_of(const Json& graph) {
+    const Json& states = field(graph.at("outputs"), "states");
+    return states.is_null() ? 0 : whole(states.at("shape").at(1), 1, 1 << 20);
+  }
   int32_t& waiting() const { return (*fold_)["replay_counts"].as<int32_t>()[0]; }  // slots that are not yet folded in
   Span<float> used_states(size_t count) const { return {state(count).data - count * state_size, count * state_size}; }
   Span<char> used_blocks(const Buffer& buffer, size_t count) const {
@@ -200,7 +205,6 @@ class Cache {
   Buffers keys_;  // and values
   std::vector<std::pair<std::string, Span<char>>> recurrent_;
   Memory states_;
-  Tokens end_tokens_;
   std::vector<int> marks_;  // lengths that are to get a snapshot
   std::map<int, std::map<std::string, std::vector<char>>> snapshots_;  // by length, and by name
 };

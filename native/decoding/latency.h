@@ -27,6 +27,12 @@ class Latency {
     logs_[kPerRow] = std::log(active * weight_bytes / products);
     logs_[kPerKey] = std::log(keys * figure("key_heads", 1) * 4 / bytes);
     logs_[kPerPair] = std::log(keys * figure("heads", 1) * 4 / products);
+    first_ = logs_;
+  }
+
+  // Until it has been timed itself, this machine is taken to be as fast as another model found it.
+  void resemble(const Latency& other) {
+    for (int i = 0; i < kBends && passes_ <= 1; ++i) logs_[i] = first_[i] + other.logs_[i] - other.first_[i];
   }
 
   double seconds(int rows, int length) const { return sum(parts(rows, length, 1)); }
@@ -40,6 +46,7 @@ class Latency {
 
   void observe(int rows, int picks, int length, double measured) {
     static const Matrix drift = covariance_of(0.01, 0.005, 0.001, 0.002);
+    if (!passes_++) return;  // the first paid for first touches of memory
     seen_[rows] = std::min(seen_[rows] + 1, kFamiliar);
     Vector slopes = parts(rows, length, 1 - output_share_ * (1 - double(picks) / rows)), gains{};
     const double total = sum(slopes), weights = slopes[kStreaming] + slopes[kPerRow];
@@ -102,7 +109,8 @@ class Latency {
 
   int window_;
   double idle_share_, experts_, output_share_;
-  Vector logs_{};
+  Vector logs_{}, first_;
+  uint64_t passes_ = 0;
   Matrix covariance_ = covariance_of(2, 0.8, 0.4, 0.08);
   std::array<int, kMaxRows + 1> seen_{};
 };

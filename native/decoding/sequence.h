@@ -78,6 +78,7 @@ class Sequence {
 
   int length() const { return tokens.size(); }
   int room() const { return limit_ - length(); }
+  bool is_token(Token token) const { return token >= 0 && token < noise.table->shape[1]; }
   Span<const Token> output() const { return span(tokens).part(prompt_length, length() - prompt_length); }
 
   // Appends what plain decoding would after these logits, which it spoils. Every token passes through here alone, so a
@@ -86,7 +87,7 @@ class Sequence {
     if ((options.mask || options.penalizes() || options.bias_count) && !adjust(logits)) return end("stop");
     const Token token = kernels_.sample({logits.data, options.temperature ? noise.at(length()).data : nullptr, int(logits.size),
                                          options.temperature, int(options.top_k), options.top_p, options.min_p});
-    require_finite(token >= 0);
+    if (token < 0) require_finite(logits);
     tokens.push_back(token);
     ++count_of(token);
     if (holds(options.ends, token) || text.add(token)) return end("stop");
@@ -97,7 +98,8 @@ class Sequence {
     finish_reason = text.finish() && reason == "length" ? "stop" : reason.data();
   }
 
-  static void require_finite(bool is_finite) {
+  static void require_finite(Span<float> logits) {
+    const bool is_finite = chosen_kernels()->sample({logits.data, nullptr, int(logits.size), 0, 0, 1, 0}) >= 0;
     require_sound(is_finite, "its logits are NaN or infinite; `foretree inspect --verify` checks its weights");
   }
 
@@ -112,7 +114,7 @@ class Sequence {
   // False if the mask ends the output.
   bool adjust(Span<float> logits) {
     const int vocabulary = logits.size;
-    require_finite(kernels_.sample({logits.data, nullptr, vocabulary, 0, 0, 1, 0}) >= 0);  // the rest could hide a NaN
+    require_finite(logits);  // the rest could hide a NaN
     if (options.mask) {
       const std::unique_ptr<bool[]> allowed(new bool[vocabulary]);
       std::fill_n(allowed.get(), vocabulary, true);

@@ -12,6 +12,7 @@ enum Source { kSuffix, kNeural, kSources };
 struct Guess {
   Token token;
   double chance;
+  bool operator==(Token other) const { return token == other; }
 };
 using Guesses = std::vector<Guess>;
 
@@ -19,7 +20,8 @@ struct Node;
 using Nodes = std::vector<Node*>;
 
 struct Node {
-  Node(Token token, Node* parent) : token(token), parent(parent), depth(parent ? parent->depth + 1 : 0) {}
+  Node(Token token, int position) : token(token), position(position) {}  // a root
+  Node(Token token, Node* parent) : token(token), parent(parent), depth(parent->depth + 1), position(parent->position + 1) {}
 
   Node* child(Token wanted) const {
     const auto found = std::find_if(children.begin(), children.end(), [&](Node* own) { return own->token == wanted; });
@@ -32,14 +34,15 @@ struct Node {
   }
 
   Token token;
-  Node* parent;
-  int depth;
+  Node* parent = nullptr;
+  int depth = 0, position;
   Nodes children;
   std::optional<Guesses> proposals[kSources];  // of the next token, by each drafter that was asked
   double chance = 1, reach = 1;                // of being accepted: if its parent is, and at all
   double miss = 1;                             // the chance that none of its children comes next
   bool verified = false;                       // whether it gets a row in the target's pass
   int slot = -1;                               // that row
+  Token next = -1;                             // what the target wrote after it
   // What the drafters need to go on from here.
   SuffixIndex::Match match{};
   Slots draft_slots;

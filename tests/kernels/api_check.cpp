@@ -43,6 +43,13 @@ TRANSLATE(Type, ONNXTensorElementDataType);
 TRANSLATE(Presence, OrtCustomOpInputOutputCharacteristic);
 TRANSLATE(ErrorCode, OrtErrorCode);
 TRANSLATE(Memory, OrtMemType);
+TRANSLATE(Environment, OrtEnv);
+TRANSLATE(Session, OrtSession);
+TRANSLATE(RunOptions, OrtRunOptions);
+TRANSLATE(MemoryInfo, OrtMemoryInfo);
+TRANSLATE(Severity, OrtLoggingLevel);
+TRANSLATE(Allocator, OrtAllocatorType);
+TRANSLATE(Optimization, GraphOptimizationLevel);
 
 // Conversion, not equality, because the real pointers may be noexcept.
 #define CHECK_ENTRY(name)                                                                \
@@ -62,6 +69,21 @@ CHECK_ENTRY(KernelContext_GetOutput);
 CHECK_ENTRY(ReleaseStatus);
 CHECK_ENTRY(KernelContext_ParallelFor);
 CHECK_ENTRY(GetTensorElementTypeAndShapeDataReference);
+CHECK_ENTRY(CreateEnv);
+CHECK_ENTRY(DisableTelemetryEvents);
+CHECK_ENTRY(CreateSession);
+CHECK_ENTRY(Run);
+CHECK_ENTRY(CreateSessionOptions);
+CHECK_ENTRY(SetSessionGraphOptimizationLevel);
+CHECK_ENTRY(SetIntraOpNumThreads);
+CHECK_ENTRY(CreateTensorWithDataAsOrtValue);
+CHECK_ENTRY(CreateCpuMemoryInfo);
+CHECK_ENTRY(ReleaseEnv);
+CHECK_ENTRY(ReleaseMemoryInfo);
+CHECK_ENTRY(ReleaseSession);
+CHECK_ENTRY(ReleaseValue);
+CHECK_ENTRY(ReleaseSessionOptions);
+CHECK_ENTRY(AddInitializer);
 
 #define CHECK_MEMBER(type, name)                                          \
   static_assert(offsetof(Ort##type, name) == offsetof(ours::type, name)); \
@@ -96,3 +118,6 @@ CHECK_VALUE(kRequired, INPUT_OUTPUT_REQUIRED);
 CHECK_VALUE(kOptional, INPUT_OUTPUT_OPTIONAL);
 CHECK_VALUE(kInvalidArgument, ORT_INVALID_ARGUMENT);
 CHECK_VALUE(kDefaultMemory, OrtMemTypeDefault);
+CHECK_VALUE(kFatal, ORT_LOGGING_LEVEL_FATAL);
+CHECK_VALUE(kDevice, OrtDeviceAllocator);
+CHECK_VALUE(kNoOptimization, ORT_DISABLE_ALL);
