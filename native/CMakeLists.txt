@@ -19,12 +19,14 @@ include(cmake/onnxruntime.cmake)
 
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR})
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR})
-set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+set(CMAKE_BUILD_WITH_INSTALL_RPATH ON) # or CMake pads the path with entries that mean the current folder
 set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON) # for an ONNX Runtime that was named
 set(origin $ORIGIN)
 if(APPLE)
   set(origin @loader_path)
 endif()
+file(RELATIVE_PATH to_libraries ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+set(CMAKE_INSTALL_RPATH ${origin} ${origin}/${to_libraries})
 
 # All that library.cpp needs, which the tests that look inside it need too.
 add_library(operators OBJECT ../kernels/ort/library.cpp)
@@ -39,7 +41,7 @@ target_link_libraries(foretree PRIVATE internals)
 target_include_directories(foretree PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
                                            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_compile_options(foretree PRIVATE $<$<CONFIG:Release>:-O2>) # its time goes to the kernels
-set_target_properties(foretree PROPERTIES VERSION ${foretree_version} SOVERSION 1 INSTALL_RPATH ${origin}/foretree)
+set_target_properties(foretree PROPERTIES VERSION ${foretree_version} SOVERSION 1 INSTALL_RPATH "${origin}/foretree;${origin}")
 if(NOT APPLE)
   target_link_options(foretree PRIVATE -Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/cmake/exports.map)
 endif()
@@ -47,8 +49,6 @@ configure_file(include/foretree.h ${CMAKE_BINARY_DIR} COPYONLY)
 
 add_executable(foretree-run run.cpp)
 target_link_libraries(foretree-run PRIVATE foretree)
-file(RELATIVE_PATH to_libraries ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
-set_target_properties(foretree-run PROPERTIES INSTALL_RPATH ${origin}/${to_libraries})
 
 install(TARGETS foretree EXPORT foretree)
 install(TARGETS foretree-run)

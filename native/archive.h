@@ -108,7 +108,8 @@ class ArchiveWriter {
   // With `rows`, as a matrix.
   template <class T>
   void write(const std::string& name, Span<T> values, size_t rows = 0) {
-    const std::string shape = std::to_string(rows ? rows : values.size) + "," + (rows ? std::to_string(values.size / rows) : "");
+    const std::string shape =
+        std::to_string(rows ? rows : values.size) + "," + (rows ? std::to_string(values.size / rows) : "");
     const std::string header = npy_description<std::remove_const_t<T>>() + shape + "), }\n";
     const std::string lead = std::string("\x93NUMPY\x01") + '\0' + char(header.size()) + '\0';
     add(name + ".npy", lead + header, {reinterpret_cast<const char*>(values.data), values.size * sizeof(T)});

@@ -33,9 +33,9 @@ class Bundle {
     if (whole(manifest.at("format"), 1, INT32_MAX) > kFormat) refuse("has a newer format: upgrade Foretree");
     if (!field(manifest.at("target"), "encoder").is_null()) refuse("has an encoder, which needs the Python runtime");
     for (const std::string feature : field(manifest, "requires")) {
-      static const std::set<std::string> known = {
-          "named_templates", "int8_cache",      "lossy",   "dflash",       "dspark", "mtp",
-          "assistant",       "recurrent_state", "experts", "shared_cache", "gates",  "extended_attention"};
+      static const std::set<std::string> known = {"named_templates", "int8_cache",   "lossy",     "dflash",
+                                                  "dspark",          "mtp",          "assistant", "recurrent_state",
+                                                  "experts",         "shared_cache", "gates",     "extended_attention"};
       if (!known.count(feature)) refuse("requires " + feature + ", which this library lacks");
     }
     if (!manifest.at("lowerings").contains("cpu")) refuse("has no graphs for cpu: export it with --backend cpu");

@@ -18,8 +18,9 @@ using Sizes = std::map<std::string, int64_t>;  // of the named axes
 struct Layout {
   Layout(const Json& tensor, const Sizes& sizes) {
     static const std::map<std::string, std::pair<ort::Type, int>> types = {
-        {"bool", {ort::kBool, 1}},   {"uint8", {ort::kUint8, 1}},  {"int8", {ort::kInt8, 1}},    {"int32", {ort::kInt32, 4}},
-        {"int64", {ort::kInt64, 8}}, {"float16", {ort::kHalf, 2}}, {"float32", {ort::kFloat, 4}}};
+        {"bool", {ort::kBool, 1}},    {"uint8", {ort::kUint8, 1}}, {"int8", {ort::kInt8, 1}},
+        {"int32", {ort::kInt32, 4}},  {"int64", {ort::kInt64, 8}}, {"float16", {ort::kHalf, 2}},
+        {"float32", {ort::kFloat, 4}}};
     const auto known = types.find(tensor.at("dtype"));
     require_sound(known != types.end(), "a tensor has an unknown type");
     std::tie(type, item_bytes) = known->second;
@@ -64,11 +65,13 @@ class Engine {
         maps_weights_(maps_weights),
         workers_(ort::foretree_start_workers(threads), ort::foretree_release_workers) {
     if (!api) throw Error(FORETREE_UNSUPPORTED, "Foretree needs ONNX Runtime 1.24 or later");
-    if (!chosen_kernels()) throw Error(FORETREE_UNSUPPORTED, "FORETREE_ISA names an instruction set that this CPU lacks");
+    if (!chosen_kernels())
+      throw Error(FORETREE_UNSUPPORTED, "FORETREE_ISA names an instruction set that this CPU lacks");
     if (!workers_) throw Error(FORETREE_NO_MEMORY, "cannot start " + std::to_string(threads) + " threads");
     environment_ = create<ort::Environment>(ort::CreateEnv, ort::ReleaseEnv, ort::kFatal, "foretree");
     check(ort::DisableTelemetryEvents(api, environment_.get()));
-    place_ = create<ort::MemoryInfo>(ort::CreateCpuMemoryInfo, ort::ReleaseMemoryInfo, ort::kDevice, ort::kDefaultMemory);
+    place_ =
+        create<ort::MemoryInfo>(ort::CreateCpuMemoryInfo, ort::ReleaseMemoryInfo, ort::kDevice, ort::kDefaultMemory);
   }
 
   Owned<ort::Session> open(const Json& graph) {
@@ -88,7 +91,8 @@ class Engine {
     }
     ort::foretree_share_workers(workers_.get());
     const Owned<void> sharing(nullptr, ort::foretree_share_workers);
-    return create<ort::Session>(ort::CreateSession, ort::ReleaseSession, environment_.get(), path.c_str(), options.get());
+    return create<ort::Session>(ort::CreateSession, ort::ReleaseSession, environment_.get(), path.c_str(),
+                                options.get());
   }
 
   Owned<ort::Value> value_of(const Layout& layout, Span<char> memory) {
@@ -148,8 +152,11 @@ class Graph {
     const Json& graph = engine.bundle.graphs()[name];
     for (auto bucket = engine.bundle.buckets.rbegin(); bucket != engine.bundle.buckets.rend(); ++bucket) {
       const int rows = std::min(*bucket, most_rows);
-      const Sizes sizes = {{"rows", rows},     {"picked", std::min(rows, kMaxPicks)}, {"sequences", 1},
-                           {"blocks", blocks}, {"noise_rows", kNoiseRows}};
+      const Sizes sizes = {{"rows", rows},
+                           {"picked", std::min(rows, kMaxPicks)},
+                           {"sequences", 1},
+                           {"blocks", blocks},
+                           {"noise_rows", kNoiseRows}};
       if (!bindings_.count(rows)) {
         bindings_[rows] = {bind(graph.at("inputs"), sizes, given), bind(graph.at("outputs"), sizes, given)};
       }
@@ -191,7 +198,8 @@ class Graph {
       const std::string name = port.substr(0, port.rfind(".updated"));  // such an output is its input's memory
       Owned<Buffer>& buffer = buffers[name];
       if (!buffer) buffer = given.count(name) ? given.at(name) : std::make_shared<Buffer>(layout);
-      if (buffer->type != layout.type || buffer->bytes < layout.bytes) throw Damage("its graphs disagree about " + name);
+      if (buffer->type != layout.type || buffer->bytes < layout.bytes)
+        throw Damage("its graphs disagree about " + name);
       values_.push_back(engine_.value_of(layout, buffer->memory.bytes));
       ports.names.push_back(names_.insert(port).first->c_str());
       ports.values.push_back(values_.back().get());

@@ -37,7 +37,8 @@ class File {
 
   void read(size_t offset, Span<char> into) const {
     for (size_t done = 0; done < into.size;) {
-      const ssize_t count = pread(descriptor, into.data + done, std::min<size_t>(into.size - done, 1 << 30), offset + done);
+      const ssize_t count =
+          pread(descriptor, into.data + done, std::min<size_t>(into.size - done, 1 << 30), offset + done);
       if (count < 0 && errno != EINTR) fail_on_file("read " + path_);
       require_sound(count, "a file was cut short while it was read");
       done += std::max<ssize_t>(count, 0);

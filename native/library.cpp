@@ -110,7 +110,8 @@ std::vector<Message> messages_of(const foretree_prompt& prompt) {
     const char* place = reinterpret_cast<const char*>(prompt.messages) + at * stride;
     const auto* given = reinterpret_cast<const foretree_message*>(place);
     require_argument(given->size == stride, "the field size must be set in every message");
-    messages.push_back({checked_text(input(given, "a message").role, "a role"), checked_text(given->content, "a content")});
+    messages.push_back(
+        {checked_text(input(given, "a message").role, "a role"), checked_text(given->content, "a content")});
   }
   return messages;
 }
@@ -119,8 +120,10 @@ std::vector<Message> messages_of(const foretree_prompt& prompt) {
 Tokens ids_of(const Model& model, const foretree_prompt* given, size_t most) {
   const foretree_prompt& prompt = input(given, "prompt");
   const bool has_messages = prompt.messages || prompt.message_count, has_tokens = prompt.tokens || prompt.token_count;
-  require_argument(bool(prompt.text) + has_messages + has_tokens == 1, "a prompt has exactly one of text, messages and tokens");
-  require_argument(prompt.thinking >= 0 && prompt.thinking <= 2 * has_messages, "thinking must be 0; or, with messages, 1 or 2");
+  require_argument(bool(prompt.text) + has_messages + has_tokens == 1,
+                   "a prompt has exactly one of text, messages and tokens");
+  require_argument(prompt.thinking >= 0 && prompt.thinking <= 2 * has_messages,
+                   "thinking must be 0; or, with messages, 1 or 2");
   constexpr const char* kThinking[] = {"default", "on", "off"};
   Tokens ids = has_tokens     ? copy_of(prompt.tokens, prompt.token_count, "tokens")
                : has_messages ? model.tokenizer.encode(messages_of(prompt), kThinking[prompt.thinking], most)
@@ -170,10 +173,11 @@ void foretree_free(foretree_model* model) { delete model; }
 foretree_status foretree_get_info(const foretree_model* model, foretree_info* info) {
   return guarded([&] {
     const foretree_model& own = required(model, "model");
-    output(info, "info",
-           {0, own.spec.source.c_str(), own.architecture.c_str(), own.quant.c_str(), foretree::chosen_kernels()->name,
-            own.neural ? own.draft_kind.c_str() : nullptr, or_null(own.lossy), or_null(own.bundle.notes), own.weight_bytes,
-            own.cache_bytes, own.spec.vocabulary, own.cache.context, own.engine.threads, own.tokenizer.chats()});
+    output(
+        info, "info",
+        {0, own.spec.source.c_str(), own.architecture.c_str(), own.quant.c_str(), foretree::chosen_kernels()->name,
+         own.neural ? own.draft_kind.c_str() : nullptr, or_null(own.lossy), or_null(own.bundle.notes), own.weight_bytes,
+         own.cache_bytes, own.spec.vocabulary, own.cache.context, own.engine.threads, own.tokenizer.chats()});
   });
 }
 
@@ -182,7 +186,8 @@ foretree_status foretree_tokenize(const foretree_model* model, const foretree_pr
   return guarded([&] {
     thread_local Tokens ids;
     required(tokens, "tokens") = nullptr, required(count, "count") = 0;
-    ids = blaming("the bundle " + required(model, "model").bundle.folder, [&] { return ids_of(*model, prompt, SIZE_MAX); });
+    ids = blaming("the bundle " + required(model, "model").bundle.folder,
+                  [&] { return ids_of(*model, prompt, SIZE_MAX); });
     *tokens = ids.data(), *count = ids.size();
   });
 }

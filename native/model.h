@@ -58,11 +58,13 @@ class Model {
     foretree_result& figures = result.figures;
     const auto emit = [&] {
       const std::string text = sequence.text.take();
-      const Span<const Token> tokens = sequence.output().part(result.tokens.size(), sequence.output().size - result.tokens.size());
+      const Span<const Token> tokens =
+          sequence.output().part(result.tokens.size(), sequence.output().size - result.tokens.size());
       if (result.tokens.empty()) figures.first_token_seconds = now() - began;
       result.text += text, result.tokens.insert(result.tokens.end(), tokens.begin(), tokens.end());
       const foretree_stream stream = text.empty() && !tokens.size ? nullptr : sequence.options.stream;
-      if (stream && !stream(sequence.options.user, text.c_str(), text.size(), tokens.data, tokens.size)) cancelled = true;
+      if (stream && !stream(sequence.options.user, text.c_str(), text.size(), tokens.data, tokens.size))
+        cancelled = true;
     };
     const auto goes_on = [&] { return !sequence.finish_reason && !cancelled; };
 
@@ -78,7 +80,8 @@ class Model {
     }
     if (!sequence.finish_reason) sequence.end("cancelled"), emit();
     if (drafts) planner_->finish();
-    figures.finish_reason = sequence.finish_reason, figures.prompt_tokens = prompt.size(), figures.seconds = now() - began;
+    figures.finish_reason = sequence.finish_reason, figures.prompt_tokens = prompt.size(),
+    figures.seconds = now() - began;
     return result;
   }
 
@@ -110,7 +113,8 @@ class Model {
 
   void require_fit(size_t tokens, const std::string& name) const {
     if (tokens <= size_t(cache.context)) return;
-    throw Error(FORETREE_TOO_LONG, name + " has " + std::to_string(tokens) + " tokens, more than the context of " + std::to_string(cache.context));
+    throw Error(FORETREE_TOO_LONG, name + " has " + std::to_string(tokens) + " tokens, more than the context of " +
+                                       std::to_string(cache.context));
   }
 
   Bundle bundle;
@@ -189,7 +193,8 @@ class Model {
   std::string identity() const {
     std::set<std::string> files = {bundle.graphs().at("target").at("file").get<std::string>()};
     for (const Json& graph : bundle.graphs()) {
-      if (const Json& weights = field(graph, "weights"); !weights.is_null()) files.insert(weights.at("file").get<std::string>());
+      if (const Json& weights = field(graph, "weights"); !weights.is_null())
+        files.insert(weights.at("file").get<std::string>());
     }
     std::multiset<std::string> hashes;
     for (const std::string& file : files) hashes.insert(bundle.hash_of(file));
@@ -199,7 +204,8 @@ class Model {
   }
 
   static void save(Runner& runner, const Tokens& text, ArchiveWriter& archive, const std::string& section) {
-    for (runner.cache.reuse(text); runner.cache.length() < int(text.size());) runner.read_chunk(text, text.size(), true);
+    for (runner.cache.reuse(text); runner.cache.length() < int(text.size());)
+      runner.read_chunk(text, text.size(), true);
     Sequence::require_finite(runner.graph["logits"].row<float>(0));
     runner.cache.save(archive, section);
   }

@@ -55,10 +55,11 @@ class Arguments {
  public:
   Arguments(int count, char** words) {
     std::vector<option> known;
-    for (const char* name : {"chat", "ignore-eos", "map-weights", "stats", "version", "help"}) known.push_back({name, no_argument, nullptr, 0});
-    for (const char* name : {"system", "thinking", "max-tokens", "temperature", "seed", "top-k", "top-p", "min-p",
-                             "repetition-penalty", "frequency-penalty", "presence-penalty", "stop", "drafter", "prefix",
-                             "save-prefix", "threads", "context"}) {
+    for (const char* name : {"chat", "ignore-eos", "map-weights", "stats", "version", "help"})
+      known.push_back({name, no_argument, nullptr, 0});
+    for (const char* name :
+         {"system", "thinking", "max-tokens", "temperature", "seed", "top-k", "top-p", "min-p", "repetition-penalty",
+          "frequency-penalty", "presence-penalty", "stop", "drafter", "prefix", "save-prefix", "threads", "context"}) {
       known.push_back({name, required_argument, nullptr, 0});
     }
     for (size_t at = 0; at < known.size(); ++at) known[at].val = 256 + at;  // or an ambiguous abbreviation would pass
@@ -77,13 +78,15 @@ class Arguments {
     if (!given.count(name)) return;
     std::istringstream text((*this)[name]);
     if (text >> value && text.eof()) return;
-    throw Failure{kMisused, "--" + name + " must be a " + (std::is_integral_v<T> ? "whole " : "") + "number in its range, not '" + text.str() + "'"};
+    throw Failure{kMisused, "--" + name + " must be a " + (std::is_integral_v<T> ? "whole " : "") +
+                                "number in its range, not '" + text.str() + "'"};
   }
 
   // 1 for the first, 2 for the second, and 0 for neither.
   int choice(const std::string& name, const std::string& first, const std::string& second) const {
     const char* value = (*this)[name];
-    if (value && value != first && value != second) throw Failure{kMisused, "--" + name + " must be " + first + " or " + second};
+    if (value && value != first && value != second)
+      throw Failure{kMisused, "--" + name + " must be " + first + " or " + second};
     return !value ? 0 : value == first ? 1 : 2;
   }
 
@@ -109,10 +112,12 @@ void read_options(const Arguments& arguments, foretree_options& options) {
   arguments.read("temperature", options.temperature), arguments.read("top-k", options.top_k);
   arguments.read("top-p", options.top_p), arguments.read("min-p", options.min_p);
   arguments.read("repetition-penalty", options.repetition_penalty);
-  arguments.read("frequency-penalty", options.frequency_penalty), arguments.read("presence-penalty", options.presence_penalty);
+  arguments.read("frequency-penalty", options.frequency_penalty),
+      arguments.read("presence-penalty", options.presence_penalty);
   if (arguments["max-tokens"] && options.max_tokens < 0) throw Failure{kMisused, "--max-tokens must not be negative"};
   options.plain = arguments.choice("drafter", "auto", "off") == 2, options.ignore_eos = bool(arguments["ignore-eos"]);
-  if (arguments["stop"]) options.stops = arguments.given.at("stop").data(), options.stop_count = arguments.given.at("stop").size();
+  if (arguments["stop"])
+    options.stops = arguments.given.at("stop").data(), options.stop_count = arguments.given.at("stop").size();
 }
 
 std::atomic<foretree_model*> running;
@@ -130,8 +135,10 @@ int run(const Arguments& arguments) {
   std::vector<foretree_message> messages;
   if (arguments["system"]) messages.push_back({sizeof messages[0], "system", arguments["system"]});
   messages.push_back({sizeof messages[0], "user", text.c_str()});
-  foretree_prompt prompt = {sizeof prompt, nullptr, messages.data(), messages.size(), nullptr, 0, arguments.choice("thinking", "on", "off")};
-  if (!arguments["chat"] && !arguments["system"] && !prompt.thinking) prompt = {sizeof prompt, text.c_str(), nullptr, 0, nullptr, 0, 0};
+  foretree_prompt prompt = {
+      sizeof prompt, nullptr, messages.data(), messages.size(), nullptr, 0, arguments.choice("thinking", "on", "off")};
+  if (!arguments["chat"] && !arguments["system"] && !prompt.thinking)
+    prompt = {sizeof prompt, text.c_str(), nullptr, 0, nullptr, 0, 0};
 
   foretree_model* model;
   check(foretree_load(arguments.positional[0], &loading, &model));
@@ -156,11 +163,14 @@ int run(const Arguments& arguments) {
   const foretree_status status = foretree_generate(model, &prompt, &options, &result);
   running = nullptr;
   check(status);
-  if (putchar('\n') == EOF || fflush(stdout) || ferror(stdout)) throw Failure{kFailed, std::string("cannot write the output: ") + strerror(errno)};
+  if (putchar('\n') == EOF || fflush(stdout) || ferror(stdout))
+    throw Failure{kFailed, std::string("cannot write the output: ") + strerror(errno)};
   if (arguments["stats"]) {
     const double later = result.count - 1.0, seconds = result.seconds - result.first_token_seconds;
-    fprintf(stderr, "%d prompt tokens in %.2f s; %zu tokens", result.prompt_tokens, result.first_token_seconds, result.count);
-    if (result.rounds > 1) fprintf(stderr, " at %.1f a second, %.2f a round", later / seconds, later / (result.rounds - 1));
+    fprintf(stderr, "%d prompt tokens in %.2f s; %zu tokens", result.prompt_tokens, result.first_token_seconds,
+            result.count);
+    if (result.rounds > 1)
+      fprintf(stderr, " at %.1f a second, %.2f a round", later / seconds, later / (result.rounds - 1));
     fputs("\n", stderr);
   }
   return strcmp(result.finish_reason, "cancelled") ? 0 : kInterrupted;

@@ -11,6 +11,7 @@ import importlib.util
 import io
 import logging
 import shutil
+import tarfile
 
 import pytest
 import transformers
@@ -197,6 +198,15 @@ def shipping(tmp_path_factory):
         return export(target, folder / "bundle", draft=draft, progress=False, **settings)
 
     return exported
+
+
+@pytest.fixture(scope="session")
+def stored(tmp_path_factory):
+    """What release 02fe071 wrote."""
+    folder = tmp_path_factory.mktemp("release")
+    with tarfile.open(Path(__file__).parent / "release" / "02fe071.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -188,6 +188,23 @@ def tiny_tokenizer(corpus=PROMPT + " è così 日本語 user assistant system th
     )
 
 
+def sentencepiece_like():
+    pieces = ["<unk>", *SPECIAL, *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "t", "▁a", "at", "▁at"]
+    merges = [("▁", "a"), ("a", "t"), ("▁a", "t")]
+    bpe = tokenizers.models.BPE({piece: index for index, piece in enumerate(pieces)}, merges, byte_fallback=True)
+    tokenizer, decoders = tokenizers.Tokenizer(bpe), tokenizers.decoders
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    )
+    tokenizer.add_special_tokens(
+        [tokenizers.AddedToken(text, rstrip=text == "<|end|>", normalized=False) for text in SPECIAL]
+    )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token=SPECIAL[0], chat_template=TEMPLATE
+    )
+
+
 def tiny_model(seed=0, family="llama", **changes):
     settings = {
         "vocab_size": VOCABULARY,

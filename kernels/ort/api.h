@@ -82,11 +82,14 @@ constexpr Entry<414, Status*(const Value*, Type*, const int64_t**, size_t*)> Get
 constexpr Entry<3, Status*(Severity, const char*, Environment**)> CreateEnv;
 constexpr Entry<6, Status*(const Environment*)> DisableTelemetryEvents;
 constexpr Entry<7, Status*(const Environment*, const char*, const SessionOptions*, Session**)> CreateSession;
-constexpr Entry<9, Status*(Session*, const RunOptions*, const char* const*, const Value* const*, size_t, const char* const*, size_t, Value**)> Run;
+constexpr Entry<9, Status*(Session*, const RunOptions*, const char* const*, const Value* const*, size_t,
+                           const char* const*, size_t, Value**)>
+    Run;
 constexpr Entry<10, Status*(SessionOptions**)> CreateSessionOptions;
 constexpr Entry<23, Status*(SessionOptions*, Optimization)> SetSessionGraphOptimizationLevel;
 constexpr Entry<24, Status*(SessionOptions*, int)> SetIntraOpNumThreads;
-constexpr Entry<49, Status*(const MemoryInfo*, void*, size_t, const int64_t*, size_t, Type, Value**)> CreateTensorWithDataAsOrtValue;
+constexpr Entry<49, Status*(const MemoryInfo*, void*, size_t, const int64_t*, size_t, Type, Value**)>
+    CreateTensorWithDataAsOrtValue;
 constexpr Entry<69, Status*(Allocator, Memory, MemoryInfo**)> CreateCpuMemoryInfo;
 constexpr Entry<92, void(Environment*)> ReleaseEnv;
 constexpr Entry<94, void(MemoryInfo*)> ReleaseMemoryInfo;

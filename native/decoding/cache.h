@@ -90,7 +90,8 @@ class Cache {
       for (int slot = rows[row]; slot >= 0; slot = pending[slot].parent) seen[slot] = true;
     }
     for (size_t pick = 0; pick < kMaxPicks; ++pick) {
-      graph.put("picks", pick, pick < picked.size() ? std::find(rows.begin(), rows.end(), picked[pick]) - rows.begin() : 0);
+      graph.put("picks", pick,
+                pick < picked.size() ? std::find(rows.begin(), rows.end(), picked[pick]) - rows.begin() : 0);
     }
     graph.put("lengths", 0, length()), graph.put("live", 0, rows.size()), graph.put("live_picks", 0, picked.size());
   }
@@ -131,7 +132,8 @@ class Cache {
     Tokens lengths;
     for (const auto& [length, arrays] : snapshots_) {
       lengths.push_back(length);
-      for (const auto& [name, bytes] : arrays) archive.write(section + std::to_string(length) + "/" + name, span(bytes));
+      for (const auto& [name, bytes] : arrays)
+        archive.write(section + std::to_string(length) + "/" + name, span(bytes));
     }
     archive.write(section + "snapshots", span(lengths));
   }
@@ -139,7 +141,8 @@ class Cache {
   void load(ArchiveReader& archive, const std::string& section, const Tokens& text) {
     rewind(0);
     if (state_size) used_states(text.size()).assign(archive.read<float>(section + "states"));
-    for (const auto& [name, buffer] : keys_) used_blocks(*buffer, text.size()).assign(archive.read<char>(section + name));
+    for (const auto& [name, buffer] : keys_)
+      used_blocks(*buffer, text.size()).assign(archive.read<char>(section + name));
     for (const int length : fold_ ? archive.read_below(section + "snapshots", text.size() + 1) : Tokens()) {
       for (const auto& [name, memory] : recurrent_) {
         snapshots_[length][name].resize(memory.size);
@@ -205,7 +208,7 @@ class Cache {
   Buffers keys_;  // and values
   std::vector<std::pair<std::string, Span<char>>> recurrent_;
   Memory states_;
-  std::vector<int> marks_;  // lengths that are to get a snapshot
+  std::vector<int> marks_;                                             // lengths that are to get a snapshot
   std::map<int, std::map<std::string, std::vector<char>>> snapshots_;  // by length, and by name
 };
 

@@ -14,13 +14,16 @@ class Latency {
  public:
   // Only the order of magnitude of these first guesses matters.
   Latency(const Engine& engine, const Spec& spec) : window_(spec.count("window", kMaxContext)) {
-    const auto figure = [&](const char* key, double least) { return std::clamp(spec.json.value(key, least), least, 1e15); };
+    const auto figure = [&](const char* key, double least) {
+      return std::clamp(spec.json.value(key, least), least, 1e15);
+    };
     const std::string quant = engine.bundle.manifest.at("quant");
     const double weight_bytes = quant == "int4" ? 0.52 : quant == "int8" ? 1.02 : 4;
     const double bytes = std::min(engine.threads, 4) * 10e9, products = engine.threads * 50e9;  // a second
     idle_share_ = 1 - std::min(1.0, spec.json.contains("expert_share") ? figure("expert_share", 0) : 1);
     const double experts = figure("expert_parameters", 0), keys = figure("layers", 1) * figure("head_size", 1);
-    const double active = std::max(1.0, figure("parameters", 1) - figure("table_parameters", 0) - experts * idle_share_);
+    const double active =
+        std::max(1.0, figure("parameters", 1) - figure("table_parameters", 0) - experts * idle_share_);
     experts_ = experts / active;
     output_share_ = std::min(0.5, spec.vocabulary * figure("heads", 1) * figure("head_size", 1) / active);
     logs_[kStreaming] = std::log(active * weight_bytes / bytes + 100e-6 + figure("layers", 0) * 15e-6);
@@ -78,7 +81,8 @@ class Latency {
     for (int i = 0; i < kSize; ++i) {
       for (int j = 0; j < kSize; ++j) {
         if (i < kBends && j < kBends) {
-          matrix[i][j] = speed * speed + (i % 2 == j % 2) * rates * rates + (i == j && i >= kPerKey) * attention * attention;
+          matrix[i][j] =
+              speed * speed + (i % 2 == j % 2) * rates * rates + (i == j && i >= kPerKey) * attention * attention;
         } else if (i >= kBends && j >= kBends) {
           const double apart = std::pow(std::log(kKnots[i - kBends] / kKnots[j - kBends]), 2);
           matrix[i][j] = bends * bends * (std::exp(-apart) + 0.2 * std::exp(-apart / 0.06));  // a tile's edge is sharp
@@ -93,7 +97,9 @@ class Latency {
     const double* below = std::upper_bound(kKnots, std::end(kKnots) - 1, rows) - 1;
     return {kBends + (below - kKnots), std::log(rows / below[0]) / std::log(below[1] / below[0])};
   }
-  static double sum(const Vector& parts) { return parts[kStreaming] + parts[kPerRow] + parts[kPerKey] + parts[kPerPair]; }
+  static double sum(const Vector& parts) {
+    return parts[kStreaming] + parts[kPerRow] + parts[kPerKey] + parts[kPerPair];
+  }
 
   // The seconds that are owed to each factor. `work` is the share of the weights that a row is multiplied by.
   Vector parts(int rows, int length, double work) const {

@@ -8,9 +8,12 @@ namespace foretree::native {
 class Noise {
  public:
   explicit Noise(int vocabulary)
-      : table(std::make_shared<Buffer>(Layout({{"dtype", "float32"}, {"shape", {Graph::kNoiseRows, vocabulary}}}, {}))) {}
+      : table(
+            std::make_shared<Buffer>(Layout({{"dtype", "float32"}, {"shape", {Graph::kNoiseRows, vocabulary}}}, {}))) {}
   // For a draft with its own vocabulary: each token gets the noise of the target's token that it stands for.
-  Noise(Noise& source, const Tokens& to_target) : Noise(to_target.size()) { source_ = &source, to_target_ = &to_target; }
+  Noise(Noise& source, const Tokens& to_target) : Noise(to_target.size()) {
+    source_ = &source, to_target_ = &to_target;
+  }
 
   void start(uint64_t seed) { seed_ = seed, held_.fill(-1); }
 

@@ -24,7 +24,8 @@ class Runner {
     cache.run(graph, rows.size());
     if (cache.state_size) {
       const Slots& own = graph["states"].shape[0] == kMaxRows ? rows : picked;
-      for (size_t at = 0; at < own.size(); ++at) cache.state(cache.length() + own[at]).assign(graph["states"].row<float>(at));
+      for (size_t at = 0; at < own.size(); ++at)
+        cache.state(cache.length() + own[at]).assign(graph["states"].row<float>(at));
     }
     latency.observe(rows.size(), picked.size(), cache.length(), now() - start);
   }

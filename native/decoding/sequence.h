@@ -18,7 +18,8 @@ std::vector<T> copy_of(const T* values, size_t count, const std::string& name) {
 inline Tokens checked_tokens(Tokens tokens, int vocabulary, const std::string& name) {
   for (const Token token : tokens) {
     if (token >= 0 && token < vocabulary) continue;
-    require_argument(false, name + " holds the token " + std::to_string(token) + ", and the model has " + std::to_string(vocabulary));
+    require_argument(false, name + " holds the token " + std::to_string(token) + ", and the model has " +
+                                std::to_string(vocabulary));
   }
   return tokens;
 }
@@ -40,7 +41,8 @@ struct Options : foretree_options {
     require_argument(top_k >= -1, "top_k must not be negative");
     require_argument(top_p > 0 && top_p <= 1, "top_p must be above 0, and at most 1");
     require_argument(min_p >= 0 && min_p <= 1, "min_p must be from 0 to 1");
-    require_argument(repetition_penalty >= 0.001 && repetition_penalty <= 1000, "repetition_penalty must be from 0.001 to 1000");
+    require_argument(repetition_penalty >= 0.001 && repetition_penalty <= 1000,
+                     "repetition_penalty must be from 0.001 to 1000");
     require_argument(std::abs(frequency_penalty) <= 2, "frequency_penalty must be from -2 to 2");
     require_argument(std::abs(presence_penalty) <= 2, "presence_penalty must be from -2 to 2");
     require_argument(uint32_t(ignore_eos | plain) <= 1, "ignore_eos and plain must be 0 or 1");
@@ -85,8 +87,9 @@ class Sequence {
   // round of several ends where plain decoding would.
   void advance(Span<float> logits) {
     if ((options.mask || options.penalizes() || options.bias_count) && !adjust(logits)) return end("stop");
-    const Token token = kernels_.sample({logits.data, options.temperature ? noise.at(length()).data : nullptr, int(logits.size),
-                                         options.temperature, int(options.top_k), options.top_p, options.min_p});
+    const Token token =
+        kernels_.sample({logits.data, options.temperature ? noise.at(length()).data : nullptr, int(logits.size),
+                         options.temperature, int(options.top_k), options.top_p, options.min_p});
     if (token < 0) require_finite(logits);
     tokens.push_back(token);
     ++count_of(token);
@@ -94,9 +97,7 @@ class Sequence {
     if (!room()) end("length");
   }
 
-  void end(std::string_view reason) {
-    finish_reason = text.finish() && reason == "length" ? "stop" : reason.data();
-  }
+  void end(std::string_view reason) { finish_reason = text.finish() && reason == "length" ? "stop" : reason.data(); }
 
   static void require_finite(Span<float> logits) {
     const bool is_finite = chosen_kernels()->sample({logits.data, nullptr, int(logits.size), 0, 0, 1, 0}) >= 0;
@@ -119,15 +120,17 @@ class Sequence {
       const std::unique_ptr<bool[]> allowed(new bool[vocabulary]);
       std::fill_n(allowed.get(), vocabulary, true);
       if (!options.mask(options.user, output().data, output().size, allowed.get(), vocabulary)) return false;
-      for (int token = 0; token < vocabulary; ++token) logits.data[token] = allowed[token] ? logits.data[token] : -INFINITY;
+      for (int token = 0; token < vocabulary; ++token)
+        logits.data[token] = allowed[token] ? logits.data[token] : -INFINITY;
     }
     for (size_t at = 0; at < options.biased.size(); ++at) logits[options.biased[at]] += options.bias_values[at];
     if (std::all_of(logits.begin(), logits.end(), [](float logit) { return logit == -INFINITY; })) {
       require_argument(false, "the mask and the biases forbid every token");
     }
     if (options.penalizes()) {
-      kernels_.penalize({logits.data, counted_.data(), counts_.data(), int(counts_.size()), float(options.repetition_penalty),
-                         float(options.frequency_penalty), float(options.presence_penalty)});
+      kernels_.penalize({logits.data, counted_.data(), counts_.data(), int(counts_.size()),
+                         float(options.repetition_penalty), float(options.frequency_penalty),
+                         float(options.presence_penalty)});
     }
     return true;
   }

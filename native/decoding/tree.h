@@ -21,7 +21,8 @@ using Nodes = std::vector<Node*>;
 
 struct Node {
   Node(Token token, int position) : token(token), position(position) {}  // a root
-  Node(Token token, Node* parent) : token(token), parent(parent), depth(parent->depth + 1), position(parent->position + 1) {}
+  Node(Token token, Node* parent)
+      : token(token), parent(parent), depth(parent->depth + 1), position(parent->position + 1) {}
 
   Node* child(Token wanted) const {
     const auto found = std::find_if(children.begin(), children.end(), [&](Node* own) { return own->token == wanted; });

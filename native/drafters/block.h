@@ -16,7 +16,8 @@ class BlockDrafter : public NeuralDrafter {
         reader_(engine, "draft_context", with_weights(true), cache_) {
     is_block = true, most_depth = depth = std::clamp(spec.count("block", kMaxRows) - idle_rows_, 1, depth);
     reader_.complete_inputs = [this](const Slots& rows) {
-      for (const int slot : rows) reader_.graph["states"].row<float>(slot).assign(target_.cache.state(cache_.length() + slot));
+      for (const int slot : rows)
+        reader_.graph["states"].row<float>(slot).assign(target_.cache.state(cache_.length() + slot));
     };
     block_.complete_inputs = [this](const Slots& rows) {  // all rows see each other, except in a layer with a window
       for (const int slot : rows) {
@@ -54,7 +55,8 @@ class BlockDrafter : public NeuralDrafter {
 
   double step_seconds(const Nodes& nodes) override {
     if (nodes[0]->parent) return markov_seconds_;
-    return markov_seconds_ + block_.latency.seconds(depth + idle_rows_, cache_.length()) + reader_.latency.seconds(1, 0);
+    return markov_seconds_ + block_.latency.seconds(depth + idle_rows_, cache_.length()) +
+           reader_.latency.seconds(1, 0);
   }
   // What one round can write is no lag.
   double lag_seconds() override {
@@ -72,7 +74,8 @@ class BlockDrafter : public NeuralDrafter {
     Spec own = spec;
     const auto figure = [&](const char* key) { return spec.json.at(key).get<double>(); };
     const double width = target_.cache.state_size, skipped = trims() * (spec.vocabulary - kFrequent) * width;
-    own.json["parameters"] = reads ? 2 * figure("layers") * figure("key_heads") * figure("head_size") * width : figure("parameters") - skipped;
+    own.json["parameters"] = reads ? 2 * figure("layers") * figure("key_heads") * figure("head_size") * width
+                                   : figure("parameters") - skipped;
     return own;
   }
 
@@ -81,7 +84,8 @@ class BlockDrafter : public NeuralDrafter {
     scored_ = std::min(depth, cache_.context - cache_.length() - idle_rows_);
     cache_.pending.clear();
     Slots rows;
-    for (int slot = 0; slot < scored_ + idle_rows_; ++slot) rows.push_back(cache_.open(slot ? mask_ : sequence_->tokens.back(), slot - 1));
+    for (int slot = 0; slot < scored_ + idle_rows_; ++slot)
+      rows.push_back(cache_.open(slot ? mask_ : sequence_->tokens.back(), slot - 1));
     for (int at = 0; at < scored_ && !markov_; ++at) prepare_choice(block_.graph, at, at);
     trim(block_.graph);
     block_.run(rows, {rows.begin() + idle_rows_, rows.end()});

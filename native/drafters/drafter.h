@@ -22,7 +22,7 @@ class Drafter {
   virtual void catch_up() {}
   virtual void reset() {}
 
-  bool by_level = false;  // whether a node must wait for a later step than its parent
+  bool by_level = false;                               // whether a node must wait for a later step than its parent
   int most_depth = kMaxPicks - 1, depth = most_depth;  // that it can guess at, and that this round wants
   bool is_block = false;                               // whether its first step in a round pays for all those
 };

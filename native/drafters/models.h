@@ -33,7 +33,8 @@ class ModelDrafter : public NeuralDrafter {
       int slot = node->parent ? node->parent->draft_slots.back() : -1;
       const int end = cache.length() + (slot < 0 ? 0 : cache.pending[slot].depth + 1) + pieces.size();
       if (end > cache.context || cache.pending.size() + pieces.size() > kMaxRows) continue;
-      for (const Token piece : pieces) rows.push_back(slot = cache.open(piece, slot)), node->draft_slots.push_back(slot);
+      for (const Token piece : pieces)
+        rows.push_back(slot = cache.open(piece, slot)), node->draft_slots.push_back(slot);
       prepare_choice(runner.graph, asked.size(), node->depth);
       asked.push_back(node), picked.push_back(slot);
     }
@@ -121,7 +122,8 @@ class EagleDrafter : public ModelDrafter {
         const Cache::Pending& own = cache.pending[rows[row]];
         const int position = cache.length() + own.depth;
         const bool is_known = position < target_.cache.length();
-        runner.graph["states"].row<float>(row).assign(is_known ? target_.cache.state(position) : span(predicted_[own.parent]));
+        runner.graph["states"].row<float>(row).assign(is_known ? target_.cache.state(position)
+                                                               : span(predicted_[own.parent]));
       }
     };
   }

@@ -19,7 +19,8 @@ class NeuralDrafter : public Drafter {
     noise_ = &translated_.emplace(noise, to_target_);
     if (spec.json.value("kind", "model") != "model") return;  // a head reads the target's tokens, but scores only some
     pieces_ = arrays.read_below("pieces", spec.vocabulary), counts_ = arrays.read_below("counts", kMaxPieces + 1);
-    require_sound(pieces_.size() == tokens * kMaxPieces && counts_.size() == tokens, "its vocabulary bridge is cut short");
+    require_sound(pieces_.size() == tokens * kMaxPieces && counts_.size() == tokens,
+                  "its vocabulary bridge is cut short");
   }
 
   void start(Sequence& sequence) override {
@@ -77,7 +78,8 @@ class NeuralDrafter : public Drafter {
     if (panels_.empty()) panels_.assign(kFrequent / kPanel + 1, true), panels_.resize(wanted.size);
     for (; marked_ < text.size(); ++marked_) span(panels_)[text[marked_] / kPanel] = true;
     const int recent = std::min<int>(text.size(), 48);
-    const int rare = std::count_if(text.end() - recent, text.end(), [](Token token) { return token >= kFrequent + kPanel; });
+    const int rare =
+        std::count_if(text.end() - recent, text.end(), [](Token token) { return token >= kFrequent + kPanel; });
     rare > 0.35 * recent ? wanted.fill(true) : wanted.assign(panels_);  // as in another language
   }
 
@@ -85,7 +87,8 @@ class NeuralDrafter : public Drafter {
   Span<float> state_before_root() const { return target_.cache.state(sequence_->length() - 2); }
 
   static Nodes at_depth(Nodes nodes, int wanted) {
-    nodes.erase(std::remove_if(nodes.begin(), nodes.end(), [&](Node* own) { return own->depth != wanted; }), nodes.end());
+    nodes.erase(std::remove_if(nodes.begin(), nodes.end(), [&](Node* own) { return own->depth != wanted; }),
+                nodes.end());
     return nodes;
   }
 

@@ -1,12 +1,13 @@
-// Foretree's C interface: it runs a bundle with speculative decoding, and writes the tokens that the Python runtime does.
+// Foretree's C interface: it runs a bundle with speculative decoding, and writes the tokens that the Python runtime
+// does.
 //
 // Structs. Set `size` to the struct's sizeof, and zero what you do not use. Later releases only add fields at the end.
 // Text is UTF-8. Arguments are only borrowed for the call.
 // Errors. No function throws or aborts. After any status but FORETREE_OK, foretree_last_error names the cause, and the
 // model is still usable.
 // Threads. A model may move between threads, and different models run independently. Of the functions marked "takes a
-// turn", one runs on a model at a time: another, even from a callback, gives FORETREE_BUSY at once. All the others may be
-// called from any thread at any time, except that foretree_free must be the last call on its model and overlap none.
+// turn", one runs on a model at a time: another, even from a callback, gives FORETREE_BUSY at once. All the others may
+// be called from any thread at any time, except that foretree_free must be the last call on its model and overlap none.
 #ifndef FORETREE_H
 #define FORETREE_H
 
@@ -118,8 +119,8 @@ typedef struct foretree_options {
   size_t stop_count;
   const int32_t* stop_tokens;  // further end tokens
   size_t stop_token_count;
-  int32_t ignore_eos;    // 1 goes on past the model's own end tokens
-  int32_t plain;         // 1 turns drafting off, which changes only the speed
+  int32_t ignore_eos;      // 1 goes on past the model's own end tokens
+  int32_t plain;           // 1 turns drafting off, which changes only the speed
   foretree_stream stream;  // both may be null, and run on the calling thread
   foretree_mask mask;
   void* user;

@@ -37,7 +37,8 @@ class Acceptance {
     }
     for (int i = 0; i < kSize; ++i) {
       for (double& entry : own.evidence[i]) entry *= 0.997;
-      for (size_t at = 0; at < odds.size(); ++at) add(own.evidence[i], features[at][i] * odds[at] / total, features[at]);
+      for (size_t at = 0; at < odds.size(); ++at)
+        add(own.evidence[i], features[at][i] * odds[at] / total, features[at]);
       add(own.evidence[i], -mean[i], mean);
     }
     std::array<Vector, kSize> system = own.evidence;
@@ -82,7 +83,8 @@ class Acceptance {
     const bool weighs_noise = sequence.options.temperature && (sequence.options.filters() || spoke(node, kSuffix));
     std::vector<Vector> features;
     for (const Node* child : node.children) {
-      Vector& own = features.emplace_back(Vector{1, weighs_noise ? sequence.noise.at(node.position + 1)[child->token] : 0});
+      Vector& own =
+          features.emplace_back(Vector{1, weighs_noise ? sequence.noise.at(node.position + 1)[child->token] : 0});
       for (int source = 0; source < kSources; ++source) {
         double rest = 1, chance = 0;
         for (const Guess& guess : node.proposals[source].value_or(Guesses())) {
@@ -99,7 +101,8 @@ class Acceptance {
   static std::vector<double> odds_of(const std::vector<Vector>& features, const Regression& regression) {
     std::vector<double> odds;
     for (const Vector& own : features) {
-      odds.push_back(std::exp(std::min(30.0, std::inner_product(own.begin(), own.end(), regression.weights.begin(), 0.0))));
+      odds.push_back(
+          std::exp(std::min(30.0, std::inner_product(own.begin(), own.end(), regression.weights.begin(), 0.0))));
     }
     return odds;
   }

@@ -36,9 +36,11 @@ class Planner {
     for (int depth = 1; depth <= std::min(3, own.drafter->most_depth); ++depth) {
       own.drafter->depth = own.drafter->is_block ? depth : own.drafter->most_depth;
       const double drafting = step_seconds(own, {&root}) * (own.drafter->is_block ? 1 : depth);
-      best = std::min(best, (latency_.seconds(depth + 1, length) + drafting) / (tokens += std::pow(own.accuracy, depth)));
+      best =
+          std::min(best, (latency_.seconds(depth + 1, length) + drafting) / (tokens += std::pow(own.accuracy, depth)));
     }
-    const double left = std::min<double>(sequence_->room() - 1, std::max<double>(output_length_, sequence_->output().size));
+    const double left =
+        std::min<double>(sequence_->room() - 1, std::max<double>(output_length_, sequence_->output().size));
     // Trees earn more than chains, and a next turn reuses what was read. Where copying already pays, a draft adds less.
     if (!(lag < 1.6 * (plain - best) * left / std::pow(tokens_per_round_, 2))) return false;
     return own.drafter->catch_up(), true;
@@ -97,7 +99,8 @@ class Planner {
   }
 
  private:
-  static constexpr double kAllowance = 1.5, kMostBalance = 6;  // passes that drafting may lose at first, and from its best
+  static constexpr double kAllowance = 1.5,
+                          kMostBalance = 6;  // passes that drafting may lose at first, and from its best
   static constexpr double kHopedAccuracy = 0.65, kFirstOutputLength = 128;
   static constexpr size_t kNodesPerStep = 6;
 
@@ -149,7 +152,8 @@ class Planner {
   double margin_of(Tree& tree) const {
     const Nodes chosen = best_nodes(tree);
     double margin = chosen.empty() ? 1 : chosen.back()->reach;
-    for (size_t rows = 1; rows <= 4 && chosen.size() + rows < row_prices_.size(); ++rows) {  // a step's rows share its price
+    for (size_t rows = 1; rows <= 4 && chosen.size() + rows < row_prices_.size();
+         ++rows) {  // a step's rows share its price
       margin = std::min(margin, (row_prices_[chosen.size() + rows] - row_prices_[chosen.size()]) / rows);
     }
     return margin;
@@ -164,7 +168,8 @@ class Planner {
       const bool is_open = !node.proposals[source] && node.depth < deepest;
       if (is_open && node.reach >= std::max(0.1, margin) && node.promise() >= 0.04) promising.push_back(&node);
     }
-    std::stable_sort(promising.begin(), promising.end(), [](Node* left, Node* right) { return left->promise() > right->promise(); });
+    std::stable_sort(promising.begin(), promising.end(),
+                     [](Node* left, Node* right) { return left->promise() > right->promise(); });
     promising.resize(std::min(promising.size(), kNodesPerStep));
     for (Node* node : promising) {
       Nodes needed;
@@ -202,7 +207,9 @@ class Planner {
     own.drafter->guess(nodes);
     for (Node* node : nodes) {
       Guesses& guesses = *node->proposals[source];
-      const auto is_void = [&](Guess guess) { return !(guess.chance >= kLeastChance) || !sequence_->is_token(guess.token); };
+      const auto is_void = [&](Guess guess) {
+        return !(guess.chance >= kLeastChance) || !sequence_->is_token(guess.token);
+      };
       guesses.erase(std::remove_if(guesses.begin(), guesses.end(), is_void), guesses.end());
       for (Guess& guess : guesses) {
         guess.chance = std::min(guess.chance, 1.0);

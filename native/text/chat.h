@@ -44,7 +44,8 @@ class Chat {
       const auto found = turns_.find(previous + " " + role);
       if (found == turns_.end()) refuse("'" + role + "' after '" + previous + "' in this model's chats");
       for (const auto& [pattern, name] : found->second.refused) {
-        if (pattern.occurs_in(content)) refuse("a message of the " + role + " that " + name + ", in this model's chats");
+        if (pattern.occurs_in(content))
+          refuse("a message of the " + role + " that " + name + ", in this model's chats");
       }
       rendering.is_content.resize((rendering.text += dated(found->second.text)).size(), false);
       rendering.is_content.resize((rendering.text += found->second.steps.changed(content)).size(), true);

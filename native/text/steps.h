@@ -16,7 +16,8 @@ class Pattern {
   explicit Pattern(const std::string& source) {
     int error;
     size_t offset;
-    code_.reset(pcre2_compile(PCRE2_SPTR(source.data()), source.size(), PCRE2_UTF | PCRE2_NEVER_BACKSLASH_C, &error, &offset, nullptr),
+    code_.reset(pcre2_compile(PCRE2_SPTR(source.data()), source.size(), PCRE2_UTF | PCRE2_NEVER_BACKSLASH_C, &error,
+                              &offset, nullptr),
                 pcre2_code_free);
     if (!code_) throw Damage("a pattern of its text tables does not compile: " + explained(error));
   }
@@ -49,8 +50,8 @@ class Pattern {
     return reinterpret_cast<char*>(message);
   }
   bool search(std::string_view text, size_t start, uint32_t options, pcre2_match_data* found) const {
-    const int outcome =
-        pcre2_match(code_.get(), PCRE2_SPTR(text.data()), text.size(), start, options | PCRE2_NO_UTF_CHECK, found, nullptr);
+    const int outcome = pcre2_match(code_.get(), PCRE2_SPTR(text.data()), text.size(), start,
+                                    options | PCRE2_NO_UTF_CHECK, found, nullptr);
     if (outcome < PCRE2_ERROR_NOMATCH) throw Error(FORETREE_TOO_LONG, "cannot cut the prompt: " + explained(outcome));
     return outcome >= 0;
   }

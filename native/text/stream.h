@@ -13,7 +13,8 @@ class TextStream {
     for (const std::string_view stop : stops) {
       std::string marked;
       for (size_t at = 0; at < stop.size();) {
-        const AddedToken* token = tokenizer.added_at(stop.substr(at), [](const AddedToken& own) { return own.special; });
+        const AddedToken* token =
+            tokenizer.added_at(stop.substr(at), [](const AddedToken& own) { return own.special; });
         if (token) named_.insert(token->id);
         marked += token ? mark_of(token->id) : std::string(1, stop[at]);
         at += token ? token->text.size() : 1;
@@ -76,9 +77,13 @@ class TextStream {
   static bool is_unfinished(const std::string& text) {
     return std::string_view(text).substr(previous_character(text, text.size())) == kReplacement;
   }
-  static std::string without_last(const std::string& text) { return text.substr(0, previous_character(text, text.size())); }
+  static std::string without_last(const std::string& text) {
+    return text.substr(0, previous_character(text, text.size()));
+  }
 
-  std::string decoded(size_t first) const { return vocabulary_.decode(span(window_).part(first, window_.size() - first)); }
+  std::string decoded(size_t first) const {
+    return vocabulary_.decode(span(window_).part(first, window_.size() - first));
+  }
 
   std::string new_text() const {
     const std::string text = decoded(0);  // one bad byte of fallback can spoil even those that were shown

@@ -25,7 +25,8 @@ class Tokenizer {
         after_(tokens_of(own(description).at("after"))),
         chat_lacks_(description.value("chat_lacks", "")) {
     for (const Json& given : own(description).at("added")) {
-      AddedToken token{given.at(0), Token(whole(given.at(1), 0, INT32_MAX)), given.at(2), given.at(3), given.at(4), given.at(5)};
+      AddedToken token{given.at(0), Token(whole(given.at(1), 0, INT32_MAX)), given.at(2), given.at(3), given.at(4),
+                       given.at(5)};
       if (token.text.empty()) continue;
       added_lengths_[uint8_t(token.text[0])].insert(token.text.size());
       added_.emplace(token.text, token);
@@ -34,7 +35,8 @@ class Tokenizer {
     // The export ran these through the model's own tokenizer.
     for (const Json& check : own(description).at("checks")) {
       if (encode(check.at(0), kMaxTextBytes) != tokens_of(check.at(1))) {
-        throw Error(FORETREE_UNSUPPORTED, "the native runtime would not give this tokenizer's ids for " + check[0].dump());
+        throw Error(FORETREE_UNSUPPORTED,
+                    "the native runtime would not give this tokenizer's ids for " + check[0].dump());
       }
     }
   }
@@ -77,7 +79,8 @@ class Tokenizer {
  private:
   static const Json& own(const Json& description) {
     if (description.contains("tokenizer")) return description["tokenizer"];
-    throw Error(FORETREE_UNSUPPORTED, "the native runtime lacks " + description.at("tokenizer_lacks").get<std::string>());
+    throw Error(FORETREE_UNSUPPORTED,
+                "the native runtime lacks " + description.at("tokenizer_lacks").get<std::string>());
   }
 
   // Some added tokens are looked for before the text is normalized, and the rest after. A chat's special ones are all
@@ -90,7 +93,8 @@ class Tokenizer {
       const std::string normal = normalizer_.changed(raw);
       split(normal, std::not_fn(is_early), nullptr, ids, [&](std::string_view part) {
         if (ids.size() + part.size() / vocabulary.longest_piece > most) too_long(most);
-        for (const std::string& word : pre_tokenizer_.words_of(part, raw.data() == text.data() && part.data() == normal.data())) {
+        for (const std::string& word :
+             pre_tokenizer_.words_of(part, raw.data() == text.data() && part.data() == normal.data())) {
           if (ids.size() > most) too_long(most);
           vocabulary.encode(word, ids);
         }
@@ -103,13 +107,15 @@ class Tokenizer {
   }
 
   template <class Wanted, class Between>
-  void split(std::string_view text, Wanted wanted, const std::vector<bool>* is_content, Tokens& ids, Between between) const {
+  void split(std::string_view text, Wanted wanted, const std::vector<bool>* is_content, Tokens& ids,
+             Between between) const {
     size_t done = 0;
     for (size_t at = 0; at < text.size();) {
       const AddedToken* token = added_at(text.substr(at), wanted);
       size_t start = at, end = at += token ? token->text.size() : 1;
       if (!token) continue;
-      if (token->special && is_content && std::count(is_content->begin() + start, is_content->begin() + end, true)) continue;
+      if (token->special && is_content && std::count(is_content->begin() + start, is_content->begin() + end, true))
+        continue;
       while (token->lstrip && start > done && leading_space(text.substr(previous_character(text, start)))) {
         start = previous_character(text, start);
       }

@@ -26,7 +26,9 @@ inline bool is_utf8(std::string_view text) {
 
 // With a replacement character for each broken one, as Unicode recommends and the Python runtime does.
 inline std::string repaired(const std::string& bytes) {
-  return is_utf8(bytes) ? bytes : Json::parse(Json(bytes).dump(-1, ' ', false, Json::error_handler_t::replace)).get<std::string>();
+  return is_utf8(bytes)
+             ? bytes
+             : Json::parse(Json(bytes).dump(-1, ' ', false, Json::error_handler_t::replace)).get<std::string>();
 }
 
 // Where the character before `end` begins.
@@ -41,7 +43,8 @@ inline int leading_space(std::string_view text) {
   const int size = first_character(text, character);
   if (size <= 0) return 0;
   const auto kind = utf8proc_category(character);
-  const bool is_separator = kind == UTF8PROC_CATEGORY_ZS || kind == UTF8PROC_CATEGORY_ZL || kind == UTF8PROC_CATEGORY_ZP;
+  const bool is_separator =
+      kind == UTF8PROC_CATEGORY_ZS || kind == UTF8PROC_CATEGORY_ZL || kind == UTF8PROC_CATEGORY_ZP;
   return is_separator || (character >= '\t' && character <= '\r') || character == 0x85 ? size : 0;
 }
 

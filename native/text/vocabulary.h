@@ -24,14 +24,16 @@ class Vocabulary {
         ignore_merges_(description.at("ignore_merges")),
         fuse_unknown_(description.at("fuse_unknown")),
         strips_(description.at("strips")) {
-    require_sound(spellings_.count() == flags_.size() && pieces_.count() == piece_tokens_.size() &&
-                      fallback_.size() == 256,
-                  "its text tables differ in size");
+    require_sound(
+        spellings_.count() == flags_.size() && pieces_.count() == piece_tokens_.size() && fallback_.size() == 256,
+        "its text tables differ in size");
     for (size_t at = 0; at < pieces_.count(); ++at) longest_piece = std::max(longest_piece, pieces_[at].size());
   }
 
   // A model's vocabulary may be padded beyond its tokenizer's.
-  bool is(Token token, Flag flag) const { return (size_t(token) < flags_.size() ? flags_[token] : int(kSilent)) & flag; }
+  bool is(Token token, Flag flag) const {
+    return (size_t(token) < flags_.size() ? flags_[token] : int(kSilent)) & flag;
+  }
   std::string_view spelling(Token token) const { return size_t(token) < flags_.size() ? spellings_[token] : ""; }
 
   void encode(std::string_view word, Tokens& ids) const {
@@ -69,7 +71,9 @@ class Vocabulary {
       require_sound(!starts_.empty() && std::is_sorted(starts_.begin(), starts_.end()), "its strings are out of order");
     }
     size_t count() const { return starts_.size() - 1; }
-    std::string_view operator[](size_t at) const { return {bytes_.data() + starts_[at], size_t(starts_[at + 1] - starts_[at])}; }
+    std::string_view operator[](size_t at) const {
+      return {bytes_.data() + starts_[at], size_t(starts_[at + 1] - starts_[at])};
+    }
 
    private:
     std::vector<char> bytes_;

@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import tarfile
-from pathlib import Path
 
 import pytest
 
@@ -11,14 +9,6 @@ import foretree
 from foretree.export import export
 from foretree.train import train
 from release import program_02fe071 as program
-
-
-@pytest.fixture(scope="module")
-def stored(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("release")
-    with tarfile.open(Path(__file__).with_name("02fe071.tar.xz")) as archive:
-        archive.extractall(folder, filter="data")
-    return folder
 
 
 @pytest.mark.parametrize("part", program.PARTS, ids=lambda part: part.__name__)

@@ -12,29 +12,12 @@ from foretree.runtime.bundle.manifest import Text
 from foretree.runtime.chat.framing import Framing
 from foretree.runtime.text.stream import text_of
 from foretree.runtime.text.tokenizer import Tokenizer
-from support import PROMPT, SPECIAL, TEMPLATE, tiny_tokenizer
+from support import PROMPT, SPECIAL, TEMPLATE, sentencepiece_like, tiny_tokenizer
 
 CHAT = [
     {"role": "system", "content": " Be brief. "},
     {"role": "user", "content": "è così {{ 1 + 1 }} {% raw %}\r\n日本"},
 ]
-
-
-def sentencepiece_like():
-    pieces = ["<unk>", *SPECIAL, *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "t", "▁a", "at", "▁at"]
-    merges = [("▁", "a"), ("a", "t"), ("▁a", "t")]
-    bpe = tokenizers.models.BPE({piece: index for index, piece in enumerate(pieces)}, merges, byte_fallback=True)
-    tokenizer, decoders = tokenizers.Tokenizer(bpe), tokenizers.decoders
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
-    tokenizer.decoder = decoders.Sequence(
-        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
-    )
-    tokenizer.add_special_tokens(
-        [tokenizers.AddedToken(text, rstrip=text == "<|end|>", normalized=False) for text in SPECIAL]
-    )
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, eos_token=SPECIAL[0], chat_template=TEMPLATE
-    )
 
 
 @pytest.fixture(params=[tiny_tokenizer, sentencepiece_like])

@@ -1,0 +1,16 @@
+# Clients of the C interface.
+add_executable(driver driver.cpp)
+target_link_libraries(driver PRIVATE foretree libraries)
+target_compile_options(driver PRIVATE -O0)
+add_executable(misuse misuse.cpp)
+target_link_libraries(misuse PRIVATE foretree Threads::Threads)
+
+# Programs that look inside the library.
+if(CMAKE_CXX_FLAGS MATCHES "sanitize=address")
+  add_executable(guesses guesses.cpp)
+  target_link_libraries(guesses PRIVATE internals)
+  add_executable(fuzz fuzz.cpp)
+  target_link_libraries(fuzz PRIVATE internals)
+  target_compile_options(fuzz PRIVATE -fsanitize=fuzzer)
+  target_link_options(fuzz PRIVATE -fsanitize=fuzzer)
+endif()
