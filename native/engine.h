@@ -79,6 +79,7 @@ class Engine {
     const auto options = create<ort::SessionOptions>(ort::CreateSessionOptions, ort::ReleaseSessionOptions);
     check(ort::SetIntraOpNumThreads(api, options.get(), 1));  // our workers run the kernels
     check(ort::SetSessionGraphOptimizationLevel(api, options.get(), ort::kNoOptimization));
+    check(ort::DisableMemPattern(api, options.get()));  // it would keep a block for each bucket
     check(ort::RegisterCustomOps(options.get(), OrtGetApiBase()));
     if (const Json& weights = field(graph, "weights"); !weights.is_null()) {
       bundle.check_offsets(graph);

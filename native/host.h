@@ -54,21 +54,20 @@ class File {
 
 class Memory {
  public:
-  // Zeroed, and free until it is touched. A large block gets huge pages, for speed.
-  explicit Memory(size_t size) {
-    constexpr size_t kHugePage = 2 << 20;
-    const size_t alignment = size >= kHugePage ? kHugePage : 1;
+  // Zeroed, and free until it is touched. Huge pages are for what is all used: they would round up every layer's cache.
+  explicit Memory(size_t size, bool is_huge = false) {
+    const size_t alignment = is_huge ? 2 << 20 : 1;
     map(size + alignment, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1);
     bytes = mapping_.part(-uintptr_t(mapping_.data) % alignment, size);
 #ifdef MADV_HUGEPAGE
-    if (size >= kHugePage) madvise(mapping_.data, mapping_.size, MADV_HUGEPAGE);
+    madvise(mapping_.data, mapping_.size, is_huge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
 #endif
   }
   explicit Memory(const File& file) {
     map(file.size, PROT_READ, MAP_PRIVATE, file.descriptor);
     bytes = mapping_;
   }
-  Memory(const File& file, int threads) : Memory(file.size) {
+  Memory(const File& file, int threads) : Memory(file.size, true) {
     std::vector<std::future<void>> readers;
     const size_t share = file.size / std::min(threads, 4) + 1;
     for (size_t start = 0; start < file.size; start += share) {

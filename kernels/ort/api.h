@@ -86,6 +86,7 @@ constexpr Entry<9, Status*(Session*, const RunOptions*, const char* const*, cons
                            const char* const*, size_t, Value**)>
     Run;
 constexpr Entry<10, Status*(SessionOptions**)> CreateSessionOptions;
+constexpr Entry<17, Status*(SessionOptions*)> DisableMemPattern;
 constexpr Entry<23, Status*(SessionOptions*, Optimization)> SetSessionGraphOptimizationLevel;
 constexpr Entry<24, Status*(SessionOptions*, int)> SetIntraOpNumThreads;
 constexpr Entry<49, Status*(const MemoryInfo*, void*, size_t, const int64_t*, size_t, Type, Value**)>

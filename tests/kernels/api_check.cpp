@@ -75,6 +75,7 @@ CHECK_ENTRY(CreateSession);
 CHECK_ENTRY(Run);
 CHECK_ENTRY(CreateSessionOptions);
 CHECK_ENTRY(SetSessionGraphOptimizationLevel);
+CHECK_ENTRY(DisableMemPattern);
 CHECK_ENTRY(SetIntraOpNumThreads);
 CHECK_ENTRY(CreateTensorWithDataAsOrtValue);
 CHECK_ENTRY(CreateCpuMemoryInfo);

@@ -24,7 +24,8 @@ class Native:
 
     def call(self, name, **arguments):
         print(json.dumps({"call": name, **arguments}, default=str), file=self._process.stdin, flush=True)
-        assert (line := self._process.stdout.readline()), "the driver has crashed"
+        line = self._process.stdout.readline()
+        assert line, "the driver has crashed"
         if "error" in (answer := json.loads(line)):
             raise Refused(f"{STATUSES[answer['status']]}: {answer['error']}")
         return answer["value"]

@@ -22,36 +22,11 @@ from support import SPECIAL, TEMPLATE
 
 pytestmark = pytest.mark.slow
 
-PIECES = [
-    *[
-        "the",
-        "The",
-        "THE",
-        "it's",
-        "I'LL",
-        "we've",
-        "don'T",
-        "12",
-        "345678",
-        "3.14",
-        "١٢٣",
-        "½",
-        "x_1",
-        "(a)",
-        "!!!",
-        "...",
-        "->",
-        "http://a.b/c",
-        "▁",
-        "▁▁",
-        "ſ",
-        "ǅ",
-        "ﬁ",
-        "Ⅷ",
-    ],
-    *["déjà", "déjà", "ạ̇", "Привет", "日本語", "한국어", "한", "हिन्दी", "עברית", "👩\u200d👧", "�", "\ufeff"],
-    *[" ", " ", " ", "  ", "   ", "\n", "\n\n", "\r\n", "\t", "\u00a0", "\u3000", "\u2028", "\x85", "\x1f", "\x7f"],
-]
+WORDS = (
+    "the The THE it's I'LL we've don'T 12 345678 3.14 ١٢٣ ½ x_1 (a) !!! ... -> http://a.b/c ▁ ▁▁ ſ ǅ ﬁ Ⅷ déjà "
+    "de\u0301ja\u0300 a\u0323\u0307 Привет 日本語 한국어 \u1112\u1161\u11ab हिन्दी עברית 👩\u200d👧 \ufffd \ufeff"
+)
+PIECES = [*WORDS.split(), *"   \n\t\u00a0\u3000\u2028\x85\x1f\x7f", "  ", "   ", "\n\n", "\r\n"]
 # Letters by their case, with a class for each kind: the longest pattern that models use.
 UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 CASED = (
@@ -85,9 +60,9 @@ def cased_byte_level(folder):
 
 def trained_sentencepiece(folder):
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(texts(900, seed=1)),
+        sentence_iterator=iter(random.Random(0).choices(PIECES, k=900)),
         model_writer=(trained := io.BytesIO()),
-        **{"model_type": "bpe", "vocab_size": 700, "byte_fallback": True, "character_coverage": 0.9, "minloglevel": 2},
+        **{"model_type": "bpe", "vocab_size": 450, "byte_fallback": True, "hard_vocab_limit": False, "minloglevel": 2},
     )
     (folder / "tokenizer.model").write_bytes(trained.getvalue())
     return transformers.LlamaTokenizer.from_pretrained(folder, add_bos_token=True, chat_template=TEMPLATE)
@@ -194,7 +169,8 @@ def test_special_text_in_a_message_stays_text(native, bundle):
 @under("address")
 def test_what_it_lacks_is_refused_by_name(native, retold, run):
     chat = [{"role": "user", "content": "a"}]
-    assert not native.load(bundle := retold(turns("{{ m.content | upper }}"))).chats
+    bundle = retold(turns("{{ m.content | upper }}"))
+    assert not native.load(bundle).chats
     with pytest.raises(Refused, match=r"UNSUPPORTED.* a chat template that does more"):
         native.tokenize(chat)
     assert native.tokenize("a")
