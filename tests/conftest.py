@@ -44,6 +44,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("download"):
             item.add_marker("slow")
+    items.sort(key=lambda item: item.path.parent.name == "native")  # last, since CI makes their builds meanwhile
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from foretree.kernels import layout
+from foretree.runtime.bundle import constants, manifest
 
 ROOT = Path(__file__).parents[1]
 HEAVY = ("torch", "transformers", "onnx", "onnx_ir", "onnxscript", "huggingface_hub", "safetensors")
@@ -102,6 +103,14 @@ def test_python_and_the_kernels_agree_on_their_constants():
     ours |= {"kBlock": layout.BLOCK, "kMaxHead": layout.MAX_HEAD_DIM, "kScaleRows": layout.SCALE_ROWS}
     ours |= {"kBiasMargin": layout.BIAS_MARGIN}
     assert {name: int(stated[name]) for name in ours} == ours
+
+
+def test_both_runtimes_agree_on_their_constants():
+    source = "".join(path.read_text("utf-8") for path in (ROOT / "native").rglob("*.h"))
+    stated = dict(re.findall(r"\b(k[A-Z]\w+) = (\d+)[,;]", source))
+    ours = {"kMaxRows": constants.MAX_ROWS, "kMaxPicks": constants.MAX_PICKS, "kFormat": manifest.FORMAT}
+    assert {name: int(stated[name]) for name in ours} == ours
+    assert [name for name in manifest.FEATURES if f'"{name}"' not in source] == []
 
 
 def test_running_imports_nothing_heavy_and_keeps_telemetry_off(bundle, tmp_path):

@@ -181,15 +181,10 @@ def _sought_words(tree: nodes.Template) -> Iterator[str]:
             operands = [] if name in ("get", "default", "join", "selectattr", "rejectattr", "map") else node.args[:1]
         for operand in operands:
             if isinstance(operand, nodes.Name):  # one that was set to a constant
-                operand = next(
-                    (own.node for own in tree.find_all(nodes.Assign) if own.target == _stored(operand)), operand
-                )
+                name_set = nodes.Name(operand.name, "store")
+                operand = next((own.node for own in tree.find_all(nodes.Assign) if own.target == name_set), operand)
             constants = [operand] if isinstance(operand, nodes.Const) else operand.find_all(nodes.Const)
             yield from (own.value for own in constants if isinstance(own.value, str))
-
-
-def _stored(name: nodes.Name) -> nodes.Name:
-    return nodes.Name(name.name, "store")
 
 
 def _probes(words: list[str]) -> Iterator[Probe]:
@@ -203,6 +198,11 @@ def _probes(words: list[str]) -> Iterator[Probe]:
         for content in f"a{word}b{word}c", f"a \n{word}\n\n b", f"{word}a", f"a{word}", word:
             if not word.isspace() or content == content.strip():
                 yield Probe(content, literal(word), f"holds {word!r}")
+        if not word.isspace():  # a template may trim only a content that has the word
+            yield Probe(
+                f" a{word}b", rf"\A{space}{ANY}*?{literal(word)}", f"holds {word!r} and begins with white space"
+            )
+            yield Probe(f"a{word}b ", f"{literal(word)}{ANY}*{space}{END}", f"holds {word!r} and ends with white space")
     for first, last in itertools.permutations(words, 2):
         if last.replace("/", "") == first:  # a pair of tags
             for content in f"{first}\na\n{last}", f"\n{first}\na\n{last}\n\nb\n":
@@ -218,3 +218,4 @@ def _step_choices(words: list[str]) -> Iterator[list[Step]]:
     for thought in [[], *([step] for step in thoughts)]:
         for trims in [], [left], [right], [left, right]:
             yield trims + thought
+        yield [*thought, Step("replace", r"\A\n++")]

@@ -6,8 +6,6 @@ import platform
 import subprocess
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).parents[2]
 OTHER = "x86_64" if platform.machine() == "aarch64" else "aarch64"
 EMULATOR = [f"qemu-{OTHER}", "-cpu", "max", "-L", f"/usr/{OTHER}-linux-gnu"]
@@ -19,7 +17,7 @@ def _sanitized(sanitizers):
 
 
 BUILDS = {
-    "release": {},
+    "release": {"CMAKE_COMPILE_WARNING_AS_ERROR": "OFF"},  # as a user's, and so its kernels are those of the wheel
     "address": _sanitized("address,undefined"),
     "thread": _sanitized("thread"),
     "other": {
@@ -29,10 +27,6 @@ BUILDS = {
         "FORETREE_NATIVE_TESTS": "OFF",
     },
 }
-
-
-def under(*names):
-    return pytest.mark.parametrize("build", names, indirect=True)
 
 
 def run(*command, **options):

@@ -7,11 +7,16 @@ import subprocess
 import types
 
 import numpy as np
+import pytest
 
 from support import PROMPT, SPECIAL
 
 STATUSES = ["OK", "INVALID_ARGUMENT", "BAD_FILE", "UNSUPPORTED", "TOO_LONG", "BUSY", "NO_MEMORY", "FAILED"]
 WORDS = [*PROMPT.split(), " ", " ", " ", "\n", "è", "日本語", "🙂", *SPECIAL]
+
+
+def under(*builds):
+    return pytest.mark.parametrize("build", builds, indirect=True)
 
 
 class Refused(Exception):

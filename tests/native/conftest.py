@@ -29,7 +29,7 @@ def built(tmp_path_factory):
 
 @pytest.fixture
 def build(request, built):
-    """The release, unless the test is marked with builds.under."""
+    """The release, unless the test is marked with client.under."""
     return built(getattr(request, "param", "release"))
 
 

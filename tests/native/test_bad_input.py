@@ -9,8 +9,8 @@ import pytest
 
 import support
 from foretree.runtime.bundle.manifest import File
-from native.builds import run, under
-from native.client import Refused
+from native.builds import run
+from native.client import Refused, under
 from support import PROMPT, random_tokens
 
 pytestmark = pytest.mark.slow

@@ -8,7 +8,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from native.builds import under
+from native.client import under
 from support import PROMPT, random_tokens
 
 pytestmark = pytest.mark.slow

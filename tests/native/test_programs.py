@@ -9,7 +9,8 @@ import pytest
 
 import foretree
 from foretree.version import __version__
-from native.builds import EMULATOR, ROOT, run, under
+from native.builds import EMULATOR, ROOT, run
+from native.client import under
 from support import PROMPT
 
 pytestmark = pytest.mark.slow

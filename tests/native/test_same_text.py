@@ -9,8 +9,8 @@ import foretree
 import heads
 import support
 from foretree.runtime.model import internals_of
-from native.builds import run, under
-from native.client import in_python, outcome, random_request
+from native.builds import run
+from native.client import in_python, outcome, random_request, under
 from support import PROMPT, RandomTrees, random_tokens
 
 pytestmark = pytest.mark.slow

@@ -16,8 +16,7 @@ import support
 from foretree.export import export
 from foretree.export.text_tables.archive import add_text_tables
 from foretree.runtime.bundle.manifest import File
-from native.builds import under
-from native.client import Refused
+from native.client import Refused, under
 from support import SPECIAL, TEMPLATE
 
 pytestmark = pytest.mark.slow
@@ -130,6 +129,9 @@ TEMPLATES = {
         "<|turn|>{{ m.content.split('</think>')[-1].lstrip('\\n') if m.role == 'assistant' else m.content }}<|end|>"
     )
     + "{% if enable_thinking is false %}<think></think>{% endif %}",
+    "trims only after a thought": turns(
+        "<|turn|>{{ m.content.split('</think>')[-1] | trim if '</think>' in m.content else m.content }}<|end|>"
+    ),
     "acts on a word": turns("<|turn|>{{ 'quiet' if '/hush' in m.content else m.content }}<|end|>"),
     "counts turns": turns("<|turn|>{{ loop.index }}: {{ m.content }}<|end|>"),
 }
