@@ -97,11 +97,10 @@ class Arguments {
 // As a file is saved: without its byte order mark, and with plain line ends.
 std::string read_input() {
   std::string text;
-  for (int byte; (byte = getchar()) != EOF;) {
+  for (int byte, last = 0; (byte = getchar()) != EOF; last = byte) {
     if (!byte) throw Failure{kFailed, "standard input holds a zero byte: it must be text in UTF-8"};
     if (text.size() > 16 << 20) throw Failure{kFailed, "the prompt is over the limit of 16 MiB"};
-    if (byte == '\n' && !text.empty() && text.back() == '\r') text.pop_back();
-    text += char(byte);
+    if (byte != '\n' || last != '\r') text += byte == '\r' ? '\n' : char(byte);
   }
   if (ferror(stdin)) throw Failure{kFailed, std::string("cannot read standard input: ") + strerror(errno)};
   return text.substr(text.rfind("\uFEFF", 0) ? 0 : 3);
