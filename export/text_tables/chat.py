@@ -96,8 +96,8 @@ class _Frames:
             if pair[1] == "end":
                 continue
             places = list(self._places(pair))
-            cases = [(probe, roles, {at: probe.content}) for probe in probes for roles, at in places[:1] + places[-2:]]
-            cases = [(*case, self._render(*case[1:], DATES[0].strftime)) for case in cases]
+            tried = [(probe, roles, {at: probe.content}) for probe in probes for roles, at in places[:1] + places[-2:]]
+            cases = [(*case, self._render(*case[1:], DATES[0].strftime)) for case in tried]
 
             def missed(steps: list[Step], turn: Turn = turn, cases: list[Any] = cases) -> list[Probe]:
                 turn.steps = steps
@@ -173,6 +173,7 @@ def _space() -> str:
 def _sought_words(tree: nodes.Template) -> Iterator[str]:
     """What the template compares a text with, or hands to a method or a filter such as `split`."""
     for node in tree.find_all((nodes.Compare, nodes.Call, nodes.Filter)):
+        operands: Sequence[nodes.Node]
         if isinstance(node, nodes.Compare):
             operands = [node.expr] if node.ops[0].op in ("in", "notin") else []
         else:
