@@ -44,11 +44,13 @@ if((missing OR is_foreign) AND FORETREE_APT)
     set(work ${unpacked}-partial)
     file(REMOVE_RECURSE ${work})
     file(MAKE_DIRECTORY ${work}/lists/partial ${work}/cache)
-    set(apt ${FORETREE_APT} -qq -o Dir::State::Lists=${work}/lists -o Dir::Cache=${work}/cache
+    # The system's hooks are for its own lists.
+    file(WRITE ${work}/apt.conf "#clear APT::Update::Post-Invoke;\n#clear APT::Update::Post-Invoke-Success;\n")
+    set(apt ${FORETREE_APT} -qq -c ${work}/apt.conf -o Dir::State::Lists=${work}/lists -o Dir::Cache=${work}/cache
             -o Dir::State::status=/dev/null -o APT::Architecture=${architecture} -o APT::Architectures=${architecture}
             -o Acquire::Languages=none)
     set(remedy "Install these packages, or their like: ${packages}")
-    run_or_fail("${remedy}" ${work} ${apt} update)
+    execute_process(COMMAND ${apt} update) # a source that fails may be one that these do not come from
     run_or_fail("${remedy}" ${work} ${apt} download ${packages})
     file(GLOB archives ${work}/*.deb)
     foreach(archive ${archives})

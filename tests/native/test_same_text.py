@@ -32,7 +32,8 @@ REQUESTS = 27  # for each
 
 def compare(native, bundle, seed, count):
     chooser, earlier, results = random.Random(seed), [], []
-    native.load(bundle, threads=chooser.choice([1, 2]), map_weights=chooser.randrange(2))
+    info = native.load(bundle, threads=chooser.choice([1, 2]), map_weights=chooser.randrange(2))
+    assert "changed" not in (info.notes or "")  # both runtimes must spell the manifest alike for its checksum
     with foretree.load(bundle, threads=1) as model:
         for _ in range(count):
             prompt, options = random_request(chooser, model, earlier)
