@@ -72,7 +72,10 @@ def portable(pattern: str) -> str:
             raise Unsupported(f"the pattern {pattern!r}")
         return _matched_by(found[0]) if found["class"] else LINE_ENDS.get(found[0], found[0])
 
-    return TOKEN.sub(translated, pattern)
+    try:
+        return re.compile(TOKEN.sub(translated, pattern)).pattern
+    except re.error as error:
+        raise Unsupported(f"the pattern {pattern!r}") from error
 
 
 @functools.cache

@@ -46,7 +46,9 @@ def test_it_prints_what_the_python_command_does(build, bundle, run, flags):
 def test_standard_input_prefixes_and_stats(build, bundle, tmp_path):
     command, prefix = [build / "foretree-run", bundle, "--max-tokens", 9, "--ignore-eos"], tmp_path / "prefix"
     clean = output_of(*command, "the\ncat\nsat", "--save-prefix", prefix)[1]
-    status, text, stats = output_of(*command, "-", "--stats", "--prefix", prefix, stdin="\ufeffthe\rcat\r\nsat".encode())
+    status, text, stats = output_of(
+        *command, "-", "--stats", "--prefix", prefix, stdin="\ufeffthe\rcat\r\nsat".encode()
+    )
     assert (status, text) == (0, clean)
     assert "; 9 tokens at " in stats
     assert output_of(build / "foretree-run", "--version")[1] == f"foretree-run {__version__}\n"

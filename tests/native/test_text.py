@@ -187,6 +187,8 @@ def test_what_it_lacks_is_refused_by_name(native, retold, run):
     native.load(bundle)
     with pytest.raises(Refused, match="edited chat template: run `foretree upgrade`"):
         native.tokenize(chat)
+    with pytest.raises(Refused, match=r"UNSUPPORTED.* the pattern"):  # and it must not fail the export
+        native.load(retold(normalizer={"type": "Replace", "pattern": {"Regex": "(?<=a|bc)d"}, "content": ""}))
     with pytest.raises(Refused, match=r"UNSUPPORTED.* the normalizer Lowercase"):
         native.load(retold(normalizer={"type": "Lowercase"}))
     assert "the normalizer Lowercase" in run("inspect", bundle)[1]
