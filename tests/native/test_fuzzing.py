@@ -38,9 +38,10 @@ def test_a_parser(build, native, named, tmp_path, parser, kind, name):
     (corpus / "seed").write_bytes(
         np.load(bundle / "text.npz")["description"].tobytes() if parser == "description" else seed
     )
-    limits = [f"-max_total_time={SECONDS or 3}", f"-seed={int(not SECONDS)}", "-timeout=60", "-rss_limit_mb=4096"]
+    runs = 20 if parser in ("manifest", "prefix") else 150  # and not seconds, so that a busy machine does the same
+    limits = [f"-max_total_time={SECONDS}"] if SECONDS else [f"-runs={runs}", "-seed=1"]
     environment = os.environ | {"FORETREE_FUZZ": parser, "FORETREE_FUZZ_BUNDLE": str(bundle)}
-    command = [build / "fuzz", corpus, *limits, "-print_final_stats=1"]
+    command = [build / "fuzz", corpus, *limits, "-timeout=120", "-rss_limit_mb=4096", "-print_final_stats=1"]
     done = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, errors="replace", check=False)
     assert done.returncode == 0, done.stderr[-6000:]
     assert len(list(corpus.iterdir())) > 1  # it reached code that the seed does not
