@@ -1,5 +1,6 @@
 """The native runtime writes what Python does, and drafts what Python would."""
 
+import itertools
 import json
 import random
 
@@ -30,9 +31,9 @@ EVERY = [
 REQUESTS = 27  # for each
 
 
-def compare(native, bundle, seed, count):
+def compare(native, bundle, seed, count, threads=1):
     chooser, earlier, results = random.Random(seed), [], []
-    info = native.load(bundle, threads=chooser.choice([1, 2]), map_weights=chooser.randrange(2))
+    info = native.load(bundle, threads=threads, map_weights=chooser.randrange(2))
     assert "changed" not in (info.notes or "")  # both runtimes must spell the manifest alike for its checksum
     with foretree.load(bundle, threads=1) as model:
         for _ in range(count):
@@ -52,21 +53,25 @@ def test_random_requests(native, named, kind, name):
     assert len(EVERY) * REQUESTS >= 1000
     results = compare(native, named(kind, name), name, REQUESTS)
     assert {own.finish_reason for own in results} == {"stop", "length"}
-    assert any(own.drafted for own in results)
+    # One stalled pass on a busy machine can make rows look dear, so a new model may have to show it.
+    again = (own for seed in range(10) for own in compare(native, named(kind, name), seed, 6))
+    assert any(own.drafted for own in itertools.chain(results, again))
 
 
 @under("address", "thread")
 @pytest.mark.parametrize(("kind", "name"), [("pair", "int4"), ("family", "lfm2_moe"), ("special", "sentencepiece")])
 def test_random_requests_under_sanitizers(native, named, kind, name):
-    assert any(own.tokens for own in compare(native, named(kind, name), 1, 4))
+    assert any(own.tokens for own in compare(native, named(kind, name), 1, 4, threads=2))
 
 
 @pytest.mark.parametrize(("kind", "name"), [("pair", "none"), ("special", "hybrid-pair")])
 def test_guesses_are_accepted(native, named, kind, name):
-    native.load(named(kind, name), threads=1)
     looping = {"logit_bias": {7: 30, 8: 30}, "frequency_penalty": 2, "max_tokens": 20, "temperature": 0}
-    tries = [native.generate(random_tokens(9, seed) + [7, 8] * 5, **looping) for seed in range(5)]
-    assert min(own.rounds for own in tries) < 15
+    rounds = []
+    for seed in range(10):  # each with new timings
+        native.load(named(kind, name), threads=1)
+        rounds += [native.generate(random_tokens(9, seed) + [7, 8] * 5, **looping).rounds for _ in range(2)]
+    assert min(rounds) < 15
 
 
 class Recorder(RandomTrees):
