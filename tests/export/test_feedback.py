@@ -92,7 +92,8 @@ def test_more_effort_brings_every_back_end_closer_to_transformers(tmp_path, chec
     for effort in EFFORTS:
         settings = {"backend": "cpu,onnx", "precision": "fp32", "effort": effort, "warm": 0, "progress": False}
         bundle = export(checkpoint, tmp_path / effort, **settings)
-        assert {path.name for path in bundle.iterdir()} == {"cpu", "portable", "manifest.json", "tokenizer.json"}
+        names = {path.name for path in bundle.iterdir()}
+        assert names == {"cpu", "portable", "manifest.json", "text.npz", "tokenizer.json"}
         for backend, own in errors.items():
             with foretree.load(bundle, backend=backend) as model:
                 own.append(np.square(logits_of(model, tokens[0].tolist()) - expected).mean())
