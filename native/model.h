@@ -85,11 +85,10 @@ class Model {
     return result;
   }
 
-  // As in Python, a draft model's cache goes along with the target's. A head's is soon rebuilt from the hidden states.
   void save_prefix(const Tokens& prompt, const std::string& path) {
     ArchiveWriter archive(path, kPrefix, identity());
     save(target, prompt, archive, "target/");
-    if (draft_kind == "model" || draft_kind == "pard") {
+    if (prefix_holds_draft()) {
       const std::unique_ptr<NeuralDrafter> left_out = neural ? nullptr : open_draft();
       auto& draft = static_cast<ModelDrafter&>(neural ? *neural : *left_out);
       Tokens text;
@@ -105,7 +104,7 @@ class Model {
     const Tokens text = archive.read_below("target/tokens", spec.vocabulary);
     require_fit(text.size(), "the prefix in " + path);
     cache.load(archive, "target/", text);
-    if (!neural || (draft_kind != "model" && draft_kind != "pard")) return;
+    if (!neural || !prefix_holds_draft()) return;
     Cache& own = static_cast<ModelDrafter&>(*neural).cache;
     const Tokens pieces = archive.read_below("draft/tokens", neural->spec.vocabulary);
     if (int(pieces.size()) <= own.context) own.load(archive, "draft/", pieces);
@@ -188,6 +187,9 @@ class Model {
     require_argument(wanted <= spec.context, "context must be at most the bundle's " + std::to_string(spec.context));
     return wanted ? wanted : spec.context;
   }
+
+  // As in Python, a draft model's cache goes along with the target's. A head's is soon rebuilt from the hidden states.
+  bool prefix_holds_draft() const { return draft_kind == "model" || draft_kind == "pard"; }
 
   // A prefix fits the same weights; and the same target graph, since that decides which hidden states are kept.
   std::string identity() const {

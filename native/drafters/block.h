@@ -53,9 +53,9 @@ class BlockDrafter : public NeuralDrafter {
     markov_seconds_ += 0.2 * (now() - start - markov_seconds_);
   }
 
-  double step_seconds(const Nodes& nodes) override {
+  double step_seconds(const Nodes& nodes, int wanted) const override {
     if (nodes[0]->parent) return markov_seconds_;
-    return markov_seconds_ + block_.latency.seconds(depth + idle_rows_, cache_.length()) +
+    return markov_seconds_ + block_.latency.seconds(wanted + idle_rows_, cache_.length()) +
            reader_.latency.seconds(1, 0);
   }
   // What one round can write is no lag.

@@ -15,8 +15,8 @@ class Drafter {
   virtual void guess(const Nodes& nodes) = 0;
   // After a round: the nodes that its tokens followed, from the root on.
   virtual void observe(const Nodes&) {}
-  // What `guess` would cost; or negative, to have it timed.
-  virtual double step_seconds(const Nodes&) { return -1; }
+  // What `guess` would cost in a round that wants this depth; or negative, to have it timed.
+  virtual double step_seconds(const Nodes&, int /*depth*/) const { return -1; }
   // What reading the text that it has missed would cost. While that is not 0, it is not asked to guess.
   virtual double lag_seconds() { return 0; }
   virtual void catch_up() {}
@@ -30,13 +30,10 @@ class Drafter {
 // Copies what followed the longest earlier occurrence of the text's ending.
 class SuffixDrafter : public Drafter {
  public:
-  void start(Sequence& sequence) override { sequence_ = &sequence, index_ = {}, fidelity_ = 0, catch_up(); }
-  void catch_up() override {
-    while (index_.length() < sequence_->length()) index_.extend(sequence_->tokens[index_.length()]);
-  }
+  void start(Sequence& sequence) override { sequence_ = &sequence, index_ = {}, fidelity_ = 0, index_text(); }
 
   void guess(const Nodes& nodes) override {
-    catch_up();
+    index_text();
     for (Node* node : nodes) {
       node->match = node->parent ? index_.advance(node->parent->match, node->token) : index_.ending();
       if (!node->match.length) continue;
@@ -53,11 +50,15 @@ class SuffixDrafter : public Drafter {
       if (const auto& own = node->proposals[kSuffix]) fidelity_ += 0.04 * (holds(*own, node->next) - fidelity_);
     }
   }
-  double step_seconds(const Nodes&) override { return 0; }
+  double step_seconds(const Nodes&, int) const override { return 0; }
 
  private:
   static constexpr double kEvenOddsLength = 3.5;  // of a match, in a text that has copied nothing lately
   static constexpr int kBranches = 2;
+
+  void index_text() {
+    while (index_.length() < sequence_->length()) index_.extend(sequence_->tokens[index_.length()]);
+  }
 
   Sequence* sequence_ = nullptr;
   SuffixIndex index_;

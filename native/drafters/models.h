@@ -49,7 +49,9 @@ class ModelDrafter : public NeuralDrafter {
   }
 
   // Tokens that it has not read are left out: they cost the same whenever they are.
-  double step_seconds(const Nodes& nodes) override { return runner.latency.seconds(nodes.size(), cache.length()); }
+  double step_seconds(const Nodes& nodes, int) const override {
+    return runner.latency.seconds(nodes.size(), cache.length());
+  }
 
   double lag_seconds() override {
     const int length = text().size(), unread = length - cache.length();
@@ -103,8 +105,8 @@ class PardDrafter : public ModelDrafter {
     }
     for (Node* node : nodes) node->proposals[kNeural] = span(by_depth_)[node->depth];
   }
-  double step_seconds(const Nodes& nodes) override {
-    return nodes[0]->parent ? 0 : runner.latency.seconds(depth, cache.length());
+  double step_seconds(const Nodes& nodes, int wanted) const override {
+    return nodes[0]->parent ? 0 : runner.latency.seconds(wanted, cache.length());
   }
 
  private:
@@ -135,7 +137,7 @@ class EagleDrafter : public ModelDrafter {
   void guess(const Nodes& nodes) override { trim(runner.graph), ModelDrafter::guess(nodes); }
   // Accepted guesses run again, with the target's own states.
   void observe(const Nodes& path) override { ModelDrafter::observe({path[0]}); }
-  double step_seconds(const Nodes&) override { return -1; }
+  double step_seconds(const Nodes&, int) const override { return -1; }
 
  private:
   void take_outputs(Node& node, size_t row) override {

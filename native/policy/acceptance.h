@@ -86,8 +86,9 @@ class Acceptance {
       Vector& own =
           features.emplace_back(Vector{1, weighs_noise ? sequence.noise.at(node.position + 1)[child->token] : 0});
       for (int source = 0; source < kSources; ++source) {
+        if (!spoke(node, source)) continue;
         double rest = 1, chance = 0;
-        for (const Guess& guess : node.proposals[source].value_or(Guesses())) {
+        for (const Guess& guess : *node.proposals[source]) {
           rest -= guess.chance, chance += guess.chance * (guess == child->token);
         }
         if (!chance) continue;

@@ -34,8 +34,7 @@ class Planner {
     double best = plain, tokens = 1;  // the seconds of a token, in the best short chain
     Node root(0, length - 1);
     for (int depth = 1; depth <= std::min(3, own.drafter->most_depth); ++depth) {
-      own.drafter->depth = own.drafter->is_block ? depth : own.drafter->most_depth;
-      const double drafting = step_seconds(own, {&root}) * (own.drafter->is_block ? 1 : depth);
+      const double drafting = step_seconds(own, {&root}, depth) * (own.drafter->is_block ? 1 : depth);
       best =
           std::min(best, (latency_.seconds(depth + 1, length) + drafting) / (tokens += std::pow(own.accuracy, depth)));
     }
@@ -115,8 +114,8 @@ class Planner {
   // After a loss, rounds are kept cheap, so that a few unlucky ones cannot use up the allowance.
   bool on_probation() const { return balance_ < 1.4; }
 
-  static double step_seconds(const Member& own, const Nodes& nodes) {
-    const double stated = own.drafter->step_seconds(nodes);
+  static double step_seconds(const Member& own, const Nodes& nodes, int depth) {
+    const double stated = own.drafter->step_seconds(nodes, depth);
     return stated < 0 ? own.seconds : stated;
   }
 
@@ -128,8 +127,7 @@ class Planner {
     std::tuple<double, int, double> best(-INFINITY, 1, 0);
     double later = 0;
     for (int depth = 1; depth <= most; later += std::pow(own.accuracy, ++depth) - row_price / 2) {
-      own.drafter->depth = depth;
-      best = std::max(best, {later - price_ * step_seconds(own, {&root}), depth, later});
+      best = std::max(best, {later - price_ * step_seconds(own, {&root}, depth), depth, later});
     }
     std::tie(std::ignore, own.drafter->depth, own.later_gain) = best;
   }
@@ -184,7 +182,7 @@ class Planner {
   }
 
   bool is_worth_a_step(const Member& own, const Nodes& nodes, double margin) const {
-    const double cost = price_ * step_seconds(own, nodes);
+    const double cost = price_ * step_seconds(own, nodes, own.drafter->depth);
     double gain = 0;
     for (const Node* node : nodes) {
       // A better guess can take the row of a worse one. Otherwise only a good one gets a row: its chance is taken to be
