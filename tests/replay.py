@@ -46,6 +46,7 @@ class Device(NamedTuple):
     step: float = 0.1  # of a draft model, for one row
     host: float = 0.001  # of asking any drafter, and of its learning; the tables take three times as long to learn
     jitter: float = 0.06  # of each timing
+    stalls: tuple[float, ...] = ()  # how many times too long the first passes seem: two at load, then a prefill
 
 
 @functools.cache
@@ -104,13 +105,14 @@ class Replay:
 
     def __init__(self, device, seed=0):
         self.device, self.now, self.random = device, 0.0, random.Random(seed)
-        self.latency = LatencyModel(ENGINE, SPEC)
+        self.latency, self.stalls = LatencyModel(ENGINE, SPEC), iter(device.stalls)
         self.planner = Planner(self.latency, None, 32, SPEC.vocabulary)
         self.forward(1), self.forward(1)  # as at load
 
     def forward(self, rows):
         self.now += (seconds := CURVES[self.device.curve](rows))
-        self.latency.observe(rows, [0], seconds * self.random.lognormvariate(0, self.device.jitter))
+        error = next(self.stalls, 1) * self.random.lognormvariate(0, self.device.jitter)
+        self.latency.observe(rows, [0], seconds * error)
         self.latency.last_seconds = seconds  # the jitter is kept off the clock, so that it blurs no result
 
     def decode(self, trace):

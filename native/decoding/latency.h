@@ -5,6 +5,7 @@
 // The maximum is a soft one. A Kalman filter tracks the logarithms of the factors, and takes near rows to bend alike.
 #pragma once
 #include <array>
+#include <numeric>
 
 #include "engine.h"
 
@@ -30,7 +31,7 @@ class Latency {
     logs_[kPerRow] = std::log(active * weight_bytes / products);
     logs_[kPerKey] = std::log(keys * figure("key_heads", 1) * 4 / bytes);
     logs_[kPerPair] = std::log(keys * figure("heads", 1) * 4 / products);
-    first_ = logs_;
+    first_ = logs_, start_over();
   }
 
   // Until it has been timed itself, this machine is taken to be as fast as another model found it.
@@ -44,14 +45,20 @@ class Latency {
 
   // A count of rows that has hardly been tried looks cheaper, or it might never be.
   double hoped_seconds(int rows, int length) const {
-    return seconds(rows, length) * (rows == 1 ? 1 : 0.95 + 0.05 * seen_[rows] / kFamiliar);
+    const double hoped = seconds(rows, length) * (rows == 1 ? 1 : 0.95 + 0.05 * std::min(seen_[rows] / 3.0, 1.0));
+    return rows == 2 && !seen_[2] ? std::min(hoped, 1.3 * seconds(1, length)) : hoped;  // the prefill may have stalled
   }
 
   void observe(int rows, int picks, int length, double measured) {
     static const Matrix drift = covariance_of(0.01, 0.005, 0.001, 0.002);
     if (!passes_++) return;  // the first paid for first touches of memory
-    seen_[rows] = std::min(seen_[rows] + 1, kFamiliar);
-    Vector slopes = parts(rows, length, 1 - output_share_ * (1 - double(picks) / rows)), gains{};
+    const double work = 1 - output_share_ * (1 - double(picks) / rows);
+    // A pass can stall, but never hurry. Until a few trees have run, one far too quick shows that others stalled.
+    const int64_t trees = std::accumulate(&seen_[2], &seen_[kPrefillRows], int64_t{});
+    const bool is_early = seen_[1] + trees && trees < 8;
+    if (is_early && rows < kPrefillRows && 1.8 * measured < sum(parts(rows, length, work))) start_over();
+    ++seen_[rows];
+    Vector slopes = parts(rows, length, work), gains{};
     const double total = sum(slopes), weights = slopes[kStreaming] + slopes[kPerRow];
     const auto [knot, further] = knot_of(rows);
     slopes[knot] = weights * (1 - further), slopes[knot + 1] = weights * further;
@@ -71,9 +78,11 @@ class Latency {
  private:
   enum { kStreaming, kPerRow, kPerKey, kPerPair, kBends };
   static constexpr double kKnots[] = {1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32, kMaxRows};
-  static constexpr int kSize = kBends + std::size(kKnots), kFamiliar = 3;
+  static constexpr int kSize = kBends + std::size(kKnots), kPrefillRows = 16;
   using Vector = std::array<double, kSize>;
   using Matrix = std::array<Vector, kSize>;
+
+  void start_over() { logs_ = first_, seen_ = {}, covariance_ = covariance_of(2, 0.8, 0.4, 0.08); }
 
   // `speed` moves all four factors, and `rates` those that wait on memory apart from those that compute.
   static Matrix covariance_of(double speed, double rates, double attention, double bends) {
@@ -117,8 +126,8 @@ class Latency {
   double idle_share_, experts_, output_share_;
   Vector logs_{}, first_;
   uint64_t passes_ = 0;
-  Matrix covariance_ = covariance_of(2, 0.8, 0.4, 0.08);
-  std::array<int, kMaxRows + 1> seen_{};
+  Matrix covariance_;
+  std::array<int64_t, kMaxRows + 1> seen_;  // passes of each row count
 };
 
 }  // namespace foretree::native

@@ -30,6 +30,9 @@ FAMILIAR, SPARSEST = 3, 16
 HOPE = 0.95  # a row count that has hardly been tried looks this much cheaper, or it might never be
 NOISE = 0.08**2  # variance of the logarithm of one timing
 PREFILL_ROWS = 16  # from which a pass is mostly arithmetic on any CPU
+# A pass can stall, but never hurry. Until a few trees have run, one that is far too quick shows that others stalled.
+FEW_TREES, FAR_QUICKER = 8, 1.8  # at 1.5, jitter alone would often do it
+SECOND_ROW = 0.3  # the most that it is hoped to add to a pass until it is tried, lest a stalled prefill rule out trees
 STREAMING, PER_ROW, PER_KEY, PER_PAIR, FACTORS, BENDS = 0, 1, 2, 3, slice(4), slice(4, None)
 
 
@@ -79,13 +82,9 @@ class LatencyModel:
         self.last_seconds = 0.0  # that a pass took, with any work that its tokens need whether drafted or not
         self.learns = True  # or it only notes that
         self._followers: list[LatencyModel] = []
-        self._unmeasured = [STREAMING, PER_ROW, PER_KEY, PER_PAIR]
         self._is_warm = False
-        self._hope = [1.0, 1.0, *[HOPE] * (len(rows) - 2)]
-        self._seen = [0] * len(rows)  # passes of each row count
-        self._covariance = PRIOR.copy()
         self._hoped: list[float] = []  # by rows, once it is asked for
-        self._set([0.0] * len(PRIOR))
+        self._start_over()
         if like:
             like._followers.append(self)
 
@@ -93,6 +92,8 @@ class LatencyModel:
         """Seconds for a pass of 0 to `most_rows` rows, over sequences with these cache lengths."""
         if len(self._hoped) <= most_rows:
             hoped = [self._weights_seconds(rows) * self._hope[rows] for rows in range(most_rows + 1)]
+            if most_rows > 1 and not self._seen[2]:
+                hoped[2] = min(hoped[2], hoped[1] * (1 + SECOND_ROW * (self._paid_rows[2] - 1)))
             self._hoped = list(itertools.accumulate(hoped, max))
         keys, per_row = self._attention(lengths)
         return [seconds + keys + per_row * rows for rows, seconds in enumerate(self._hoped[: most_rows + 1])]
@@ -117,17 +118,31 @@ class LatencyModel:
         self._hope[rows] = min(1.0, self._hope[rows] + (1 - HOPE) / FAMILIAR)
         work = 1 - self._output_share * (0 if picks is None else 1 - picks / rows)
         weights, (keys, per_row) = self._weights_seconds(rows, work), self._attention(lengths)
+        total = weights + keys + per_row * rows
+        if seconds * FAR_QUICKER < total and rows < PREFILL_ROWS and self._rests_on_few_passes():
+            self._start_over()
+            self.observe(rows, lengths, seconds, picks)
+            return
         waiting = weights / (1 + (self._arithmetic_seconds(rows, work) / self._streaming_seconds(rows)) ** KNEE)
         slopes = [waiting, weights - waiting, keys, per_row * rows, *[0.0] * len(KNOTS)]
         knot, further = self._knots[rows]
         slopes[knot : knot + 2] = weights * (1 - further), weights * further
-        total = weights + keys + per_row * rows
         self._update([slope / total for slope in slopes], math.log(max(seconds, 1e-9) / total))
         measured = (PER_ROW, PER_PAIR) if rows >= PREFILL_ROWS else (STREAMING, PER_KEY)
         self._unmeasured = [factor for factor in self._unmeasured if factor not in measured]
         for other in self._followers:
             if other._unmeasured:
                 other._set([(self if at in other._unmeasured else other)._logs[at] for at in range(len(PRIOR))])
+
+    def _rests_on_few_passes(self) -> bool:
+        return STREAMING not in self._unmeasured and sum(self._seen[2:PREFILL_ROWS]) <= FEW_TREES
+
+    def _start_over(self) -> None:
+        self._unmeasured = [STREAMING, PER_ROW, PER_KEY, PER_PAIR]
+        self._hope = [1.0, 1.0, *[HOPE] * (len(self._paid_rows) - 2)]
+        self._seen = [0] * len(self._paid_rows)  # passes of each row count
+        self._covariance = PRIOR.copy()
+        self._set([0.0] * len(PRIOR))
 
     def _update(self, jacobian: list[float], innovation: float) -> None:
         """Mostly in plain Python: right after a pass, each kind of NumPy call takes tens of microseconds."""

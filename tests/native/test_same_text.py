@@ -53,7 +53,7 @@ def test_random_requests(native, named, kind, name):
     assert len(EVERY) * REQUESTS >= 1000
     results = compare(native, named(kind, name), name, REQUESTS)
     assert {own.finish_reason for own in results} == {"stop", "length"}
-    # One stalled pass on a busy machine can make rows look dear, so a new model may have to show it.
+    # Drafting follows measured costs, so on a busy machine a new model may have to show it.
     again = (own for seed in range(10) for own in compare(native, named(kind, name), seed, 6))
     assert any(own.drafted for own in itertools.chain(results, again))
 

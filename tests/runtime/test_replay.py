@@ -31,6 +31,13 @@ def test_trees_beat_every_chain_where_rows_are_cheap(curve):
     assert speedup("draft", Device(curve), fresh=True) > 1.07 * best_fixed_speedup("draft", Device(curve))
 
 
+@pytest.mark.parametrize("stalls", [(1, 1, 10), (3, 3, 3, 3, 3)], ids=["prefill", "start"])
+@pytest.mark.parametrize("curve", quick(CURVES, "knee at 4"))
+def test_a_machine_that_is_busy_at_first_costs_the_first_answer_little(curve, stalls):
+    calm = speedup("draft", Device(curve), fresh=True)
+    assert speedup("draft", Device(curve, stalls=stalls), fresh=True) >= max(0.99, 0.87 * calm)
+
+
 @pytest.mark.parametrize("curve", quick(CURVES))
 def test_tables_that_cost_a_third_of_a_pass_lose_little(curve):
     assert speedup("tables", Device(curve, 0, 0.03), fresh=True) >= 0.98
