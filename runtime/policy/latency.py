@@ -88,6 +88,13 @@ class LatencyModel:
         if like:
             like._followers.append(self)
 
+    def _start_over(self) -> None:
+        self._unmeasured = [STREAMING, PER_ROW, PER_KEY, PER_PAIR]
+        self._hope = [1.0, 1.0, *[HOPE] * (len(self._paid_rows) - 2)]
+        self._seen = [0] * len(self._paid_rows)  # passes of each row count
+        self._covariance = PRIOR.copy()
+        self._set([0.0] * len(PRIOR))
+
     def curve(self, lengths: Sequence[int], most_rows: int) -> list[float]:
         """Seconds for a pass of 0 to `most_rows` rows, over sequences with these cache lengths."""
         if len(self._hoped) <= most_rows:
@@ -136,13 +143,6 @@ class LatencyModel:
 
     def _rests_on_few_passes(self) -> bool:
         return STREAMING not in self._unmeasured and sum(self._seen[2:PREFILL_ROWS]) <= FEW_TREES
-
-    def _start_over(self) -> None:
-        self._unmeasured = [STREAMING, PER_ROW, PER_KEY, PER_PAIR]
-        self._hope = [1.0, 1.0, *[HOPE] * (len(self._paid_rows) - 2)]
-        self._seen = [0] * len(self._paid_rows)  # passes of each row count
-        self._covariance = PRIOR.copy()
-        self._set([0.0] * len(PRIOR))
 
     def _update(self, jacobian: list[float], innovation: float) -> None:
         """Mostly in plain Python: right after a pass, each kind of NumPy call takes tens of microseconds."""
