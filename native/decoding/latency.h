@@ -45,8 +45,8 @@ class Latency {
 
   // A count of rows that has hardly been tried looks cheaper, or it might never be.
   double hoped_seconds(int rows, int length) const {
-    const double hoped = seconds(rows, length) * (rows == 1 ? 1 : 0.95 + 0.05 * std::min(seen_[rows] / 3.0, 1.0));
-    return rows == 2 && !seen_[2] ? std::min(hoped, 1.3 * seconds(1, length)) : hoped;  // the prefill may have stalled
+    const double hoped = seconds(rows, length) * (rows == 1 ? 1 : 0.95 + 0.05 * std::min(seen_[rows] / kFamiliar, 1.0));
+    return rows == 2 && !seen_[2] ? std::min(hoped, (1 + kSecondRow) * seconds(1, length)) : hoped;
   }
 
   void observe(int rows, int picks, int length, double measured) {
@@ -55,8 +55,8 @@ class Latency {
     const double work = 1 - output_share_ * (1 - double(picks) / rows);
     // A pass can stall, but never hurry. Until a few trees have run, one far too quick shows that others stalled.
     const int64_t trees = std::accumulate(&seen_[2], &seen_[kPrefillRows], int64_t{});
-    const bool is_early = seen_[1] + trees && trees < 8;
-    if (is_early && rows < kPrefillRows && 1.8 * measured < sum(parts(rows, length, work))) start_over();
+    const bool is_early = (seen_[1] || trees) && trees < kFewTrees;
+    if (is_early && rows < kPrefillRows && kFarQuicker * measured < sum(parts(rows, length, work))) start_over();
     ++seen_[rows];
     Vector slopes = parts(rows, length, work), gains{};
     const double total = sum(slopes), weights = slopes[kStreaming] + slopes[kPerRow];
@@ -78,7 +78,9 @@ class Latency {
  private:
   enum { kStreaming, kPerRow, kPerKey, kPerPair, kBends };
   static constexpr double kKnots[] = {1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32, kMaxRows};
-  static constexpr int kSize = kBends + std::size(kKnots), kPrefillRows = 16;
+  static constexpr int kSize = kBends + std::size(kKnots), kPrefillRows = 16, kFewTrees = 8;
+  static constexpr double kFamiliar = 3, kFarQuicker = 1.8;
+  static constexpr double kSecondRow = 0.3;  // of a pass, at most, until it is tried: the prefill may have stalled
   using Vector = std::array<double, kSize>;
   using Matrix = std::array<Vector, kSize>;
 

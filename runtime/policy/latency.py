@@ -90,7 +90,6 @@ class LatencyModel:
 
     def _start_over(self) -> None:
         self._unmeasured = [STREAMING, PER_ROW, PER_KEY, PER_PAIR]
-        self._hope = [1.0, 1.0, *[HOPE] * (len(self._paid_rows) - 2)]
         self._seen = [0] * len(self._paid_rows)  # passes of each row count
         self._covariance = PRIOR.copy()
         self._set([0.0] * len(PRIOR))
@@ -98,7 +97,7 @@ class LatencyModel:
     def curve(self, lengths: Sequence[int], most_rows: int) -> list[float]:
         """Seconds for a pass of 0 to `most_rows` rows, over sequences with these cache lengths."""
         if len(self._hoped) <= most_rows:
-            hoped = [self._weights_seconds(rows) * self._hope[rows] for rows in range(most_rows + 1)]
+            hoped = [self._weights_seconds(rows) * self._hope(rows) for rows in range(most_rows + 1)]
             if most_rows > 1 and not self._seen[2]:
                 hoped[2] = min(hoped[2], hoped[1] * (1 + SECOND_ROW * (self._paid_rows[2] - 1)))
             self._hoped = list(itertools.accumulate(hoped, max))
@@ -122,7 +121,6 @@ class LatencyModel:
         self._seen[rows] = seen = self._seen[rows] + 1
         if seen > FAMILIAR and seen % min(SPARSEST, 4 + seen // 16):
             return
-        self._hope[rows] = min(1.0, self._hope[rows] + (1 - HOPE) / FAMILIAR)
         work = 1 - self._output_share * (0 if picks is None else 1 - picks / rows)
         weights, (keys, per_row) = self._weights_seconds(rows, work), self._attention(lengths)
         total = weights + keys + per_row * rows
@@ -140,6 +138,9 @@ class LatencyModel:
         for other in self._followers:
             if other._unmeasured:
                 other._set([(self if at in other._unmeasured else other)._logs[at] for at in range(len(PRIOR))])
+
+    def _hope(self, rows: int) -> float:
+        return 1.0 if rows < 2 else min(1.0, HOPE + (1 - HOPE) * self._seen[rows] / FAMILIAR)
 
     def _rests_on_few_passes(self) -> bool:
         return STREAMING not in self._unmeasured and sum(self._seen[2:PREFILL_ROWS]) <= FEW_TREES
