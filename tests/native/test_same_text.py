@@ -51,7 +51,7 @@ def compare(native, bundle, seed, count, threads=1):
 @pytest.mark.parametrize(("kind", "name"), EVERY)
 def test_random_requests(native, named, kind, name):
     assert len(EVERY) * REQUESTS >= 1000
-    results = compare(native, named(kind, name), name, REQUESTS)
+    results = compare(native, named(kind, name), name, REQUESTS, threads=1 + EVERY.index((kind, name)) % 2)
     assert {own.finish_reason for own in results} == {"stop", "length"}
     # Drafting follows measured costs, so on a busy machine a new model may have to show it.
     again = (own for seed in range(10) for own in compare(native, named(kind, name), seed, 6))
